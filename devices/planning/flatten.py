@@ -61,6 +61,8 @@ class Flattened:
     def __init__(self, computation: Computation, purity: Purity) -> None:
         self.types: list[ArrayType] = []
         self.constants: dict[int, Instruction] = {}
+        # Arrays that repeat a smaller one, or count. A stretch makes its own, which is cheaper than being passed one.
+        self.expansions: dict[int, Operation] = {}
         self._purity = purity
         self._operations: list[Operation] = []
         arguments = [self._allocate(type_) for type_ in computation.parameter_types]
@@ -107,7 +109,12 @@ class Flattened:
             outputs = () if instruction.opcode == "send" else leaves(result)
             is_pure = self._purity.of_instruction(instruction, trips)
             self._operations.append(Operation(instruction, operands, result, leaves(operands), outputs, is_pure, trips))
+            if instruction.opcode in ("broadcast", "iota") and self._size(outputs) > self._size(leaves(operands)):
+                self.expansions[outputs[0]] = self._operations[-1]
         return result
+
+    def _size(self, slots: Slots) -> int:
+        return sum(self.types[slot].size for slot in slots)
 
     def _live_operations(self) -> list[Operation]:
         live = set(self.results)

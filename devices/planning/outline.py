@@ -29,6 +29,8 @@ def outline(name: str, flat: Flattened, operations: Sequence[Operation], outputs
         if tree not in position_of:
             if tree in flat.constants:
                 position_of[tree] = add(flat.constants[tree])
+            elif tree in flat.expansions:
+                emit(flat.expansions[tree])
             else:
                 number = {"parameter_number": len(inputs)}
                 position_of[tree] = add(Instruction("", "parameter", flat.types[tree], attrs=number))
@@ -44,8 +46,12 @@ def outline(name: str, flat: Flattened, operations: Sequence[Operation], outputs
                 part = Instruction("", "get-tuple-element", element, (position,), {"tuple_index": index})
                 take_apart(branch, add(part))
 
-    for operation in operations:
+    def emit(operation: Operation) -> None:
         operands = tuple(map(assemble, operation.operands))
         take_apart(operation.result, add(replace(operation.instruction, operands=operands)))
+
+    for operation in operations:
+        if operation.result not in flat.expansions:
+            emit(operation)
     root = assemble(outputs)
     return Computation(name, tuple(instructions), root), tuple(inputs)

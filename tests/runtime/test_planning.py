@@ -56,6 +56,23 @@ def test_independent_collectives_share_one_meeting(compiled):
     assert [len(exchange.collectives) for exchange in compiled[0].exchanges] == [1, 2]
 
 
+@pytest.mark.parametrize("executor", ["numpy", "xla"])
+def test_a_broadcast_is_made_in_the_stretch_that_uses_it(compiled, executor):
+    def step(x, scale):
+        wide = np.broadcast_to(scale, x.shape)
+        return tpusim.cross_replica_sum(x) * wide, wide
+
+    if executor == "xla":
+        pytest.importorskip("jax")
+    x, scale = np.ones((2, 64, 64)), np.array([3.0, 5.0])
+    with tpusim.Simulator(executor=executor) as sim:
+        scaled, wide = tpusim.replicate(sim, replicas=2)(step)(x, scale)
+    np.testing.assert_array_equal(wide, x * scale[:, None, None])
+    np.testing.assert_array_equal(scaled, 2 * wide)
+    after_sum = compiled[0].plan.steps[-1].action.computation
+    assert sorted(each.size for each in after_sum.parameter_types) == [1, 64 * 64]
+
+
 def test_a_loop_s_cost_follows_its_trips_whether_or_not_they_are_known():
     def flops(limit, given):
         def step(x, n):
