@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tpusim.devices.executors.jaxlib_client import Client, Uncompilable, shared_clients
+from tpusim.devices.executors.pooling import TiledScatter, has_tiled_windows
 from tpusim.devices.hlo.elements import bit_width, kind
 from tpusim.devices.hlo.ir import COLLECTIVES, CORE_STATE, TRANSFERS, Computation, Instruction, Module
 from tpusim.devices.hlo.rewrite import Emitter, rewrite
@@ -65,10 +66,14 @@ def import_kernel(computation: Computation, data: bytes) -> Callable[[Sequence[V
 
 
 def _for_cpu(emitter: Emitter, instruction: Instruction) -> int:
-    """Drops what would make XLA:CPU refuse the program, or round where the NumPy executor does not."""
+    """Replaces what XLA:CPU would refuse, run slowly, or round where the NumPy executor does not."""
     if "precision_config" in instruction.attrs:
         instruction = replace(instruction, attrs={**instruction.attrs, "precision_config": {}})
-    return emitter.add(instruction if instruction.logical_core is None else replace(instruction, logical_core=None))
+    if instruction.logical_core is not None:
+        instruction = replace(instruction, logical_core=None)
+    if has_tiled_windows(emitter, instruction):
+        return TiledScatter(emitter, instruction).emit()
+    return emitter.add(instruction)
 
 
 def _with_flat_signature(computation: Computation) -> Computation:

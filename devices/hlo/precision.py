@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -80,7 +81,7 @@ class _Rounder:
     def __init__(self, emitter: Emitter, product: Instruction) -> None:
         self._emitter, self._product = emitter, product
 
-    def apply(self, opcode: str, *operands: int, dtype: str = "", **attrs: object) -> int:
+    def apply(self, opcode: str, *operands: int, dtype: str = "", **attrs: Any) -> int:
         """An elementwise instruction with the type of its last operand, or with that shape and `dtype`."""
         like = self._emitter.type_of(operands[-1])
         type_ = ArrayType(DTYPES[dtype], like.shape) if dtype else like

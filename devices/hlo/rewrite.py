@@ -21,11 +21,19 @@ class Emitter:
         self.instructions.append(instruction)
         return len(self.instructions) - 1
 
-    def derive(self, source: Instruction, opcode: str, type_: Type, *operands: int, **attrs: Any) -> int:
+    def derive(
+        self,
+        source: Instruction,
+        opcode: str,
+        type_: Type,
+        *operands: int,
+        called: tuple[Computation, ...] = (),
+        **attrs: Any,
+    ) -> int:
         """Adds an instruction that does part of `source`'s work, and so has its origin."""
         name = f"{source.name}.{opcode}.{len(self.instructions)}"
         return self.add(
-            replace(source, name=name, opcode=opcode, type=type_, operands=operands, attrs=attrs, called=())
+            replace(source, name=name, opcode=opcode, type=type_, operands=operands, attrs=attrs, called=called)
         )
 
 

@@ -168,6 +168,24 @@ def test_generated_programs(seed):
     assert_agree(lowered_for_tpu(lambda x: list(generated_program(random, x)), x), [x], 1e-3)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"),
+    [((1, 2, 2), (1, 2, 2), "VALID"), ((2, 3, 1), (2, 3, 1), "VALID"), ((1, 3, 3), (1, 2, 2), "SAME")],
+)
+def test_pooling_gradients_break_ties_as_plain_jax_does(size, stride, padding, dtype):
+    def gradients(x):
+        for initial, pool in ((-np.inf, lax.max), (np.inf, lax.min)):
+            pooled, back = jax.vjp(lambda x: lax.reduce_window(x, initial, pool, size, stride, padding), x)  # noqa: B023
+            yield back((jnp.arange(pooled.size) % 7 + 1).reshape(pooled.shape).astype(dtype))[0]
+
+    x = np.random.default_rng(0).integers(-2, 3, (9, 50, 51)).astype(dtype)
+    computation = lowered_for_tpu(lambda x: list(gradients(x)), x)
+    for make in (compile_computation, xla.compile_computation):
+        for found, expected in zip(make(computation)([x]), gradients(x), strict=True):
+            assert_same(found, np.asarray(expected), 0)
+
+
 def test_what_only_a_tpu_compiles_matches_jax_on_the_cpu():
     def program(a, wide):
         values, vectors = jnp.linalg.eigh(a)

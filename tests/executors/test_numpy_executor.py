@@ -244,3 +244,13 @@ def test_watch_reports_where_trouble_starts():
 def test_communication_is_refused():
     with pytest.raises(CompileError, match="replica-id"):
         run("replica-id", array("uint32"))
+
+
+@pytest.mark.parametrize("dtype", [bool, "int8", "float16", "float32", "complex64", "complex128"])
+def test_a_large_select_keeps_every_bit(dtype):
+    random = np.random.default_rng(0)
+    mask = random.random((80, 80)) < 0.5
+    with np.errstate(invalid="ignore"):
+        x, y = random.choice([0.0, -0.0, 3.0, np.nan, -np.inf], (2, 80, 80)).astype(dtype)
+    found = run("select", array(dtype, 80, 80), mask, x.T, y)
+    assert found.tobytes() == np.where(mask, x.T, y).tobytes()

@@ -12,6 +12,7 @@ import numpy as np
 
 from tpusim.devices.executors.numpy import conversion
 from tpusim.devices.executors.numpy.kernel import Kernel, Maker, Op
+from tpusim.devices.executors.numpy.movement import choose
 from tpusim.devices.executors.numpy.special import erf
 from tpusim.devices.hlo.elements import DType, bit_width, kind, unsigned_dtype, working_dtype
 from tpusim.devices.hlo.types import Array
@@ -209,7 +210,7 @@ ELEMENTWISE: Mapping[str, Maker] = MappingProxyType(
         "mulhi": _multiply_high,
         "popcnt": _on_bits(lambda _, x: np.bitwise_count(x)),
         "reduce-precision": conversion.reduce_precision,
-        "select": lambda _: np.where,
+        "select": lambda _: choose,
         "shift-left": _shift(np.left_shift, "iu", lambda _, x, count: x << count),
         "shift-right-arithmetic": _shift(np.right_shift, "i", _shift_in_sign),
         "shift-right-logical": _shift(np.right_shift, "u", lambda _, x, count: x >> count),

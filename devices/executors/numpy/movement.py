@@ -11,12 +11,26 @@ from tpusim.devices.faults import RuntimeFault
 from tpusim.devices.hlo.elements import unsigned_dtype
 from tpusim.devices.hlo.types import Array
 
+_LEAST_UNBRANCHED = 4096
+
 
 def strided(x: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
     """A read-only view. Some of ml_dtypes' types do not survive NumPy's array interface, so bytes go as integers."""
     plain = x.view(unsigned_dtype(x.dtype)) if x.dtype.itemsize == 1 else x
     view = as_strided(plain, shape, strides, writeable=False)
     return view if view.dtype == x.dtype else view.view(x.dtype)
+
+
+def choose(mask: Array, x: Array, y: Array) -> Array:
+    """`np.where`, on the bits. That one branches on each element, and is several times slower on an irregular mask."""
+    if mask.size < _LEAST_UNBRANCHED or x.itemsize > 8 or x.dtype != y.dtype or x.dtype.hasobject:
+        return np.where(mask, x, y)
+    bits = unsigned_dtype(x.dtype)
+    result = np.empty(np.broadcast_shapes(mask.shape, x.shape, y.shape), bits)
+    np.bitwise_xor(x.view(bits), y.view(bits), out=result)
+    result *= mask
+    result ^= y.view(bits)
+    return result.view(x.dtype)
 
 
 def padded(x: Array, value: Any, edges: Sequence[tuple[int, int, int]]) -> Array:

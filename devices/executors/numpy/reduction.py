@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.devices.executors.numpy.kernel import Kernel, Lifted, Op, other_axes
-from tpusim.devices.executors.numpy.movement import padded, window_edges
+from tpusim.devices.executors.numpy.movement import choose, padded, window_edges
 from tpusim.devices.hlo.elements import DType, kind, limits, working_dtype
 from tpusim.devices.hlo.ir import Computation
 from tpusim.devices.hlo.types import Array
@@ -139,6 +139,7 @@ def select_and_scatter(op: Op) -> Kernel:
     select, scatter = map(op.lift, op.instruction.called)
     edges = [window_edges(dimension) for dimension in dimensions]
     trimmed = [(-low, -high, 0) for low, high, _ in edges]
+    overlaps = any((each["size"] - 1) * each["window_dilation"] >= each["stride"] for each in dimensions)
     if op.operands[1].size == 0:
         return lambda x, _, initial: np.full(x.shape, initial)
     offsets = [
@@ -149,13 +150,18 @@ def select_and_scatter(op: Op) -> Kernel:
     def run(x: Array, source: Array, initial: Array) -> Array:
         positions: Sequence[Any] = [(*index, ...) for index in itertools.product(*offsets)]
         real, x = padded(np.ones(x.shape, bool), False, edges), padded(x, 0, edges)
-        best, chosen = x[positions[0]], np.full(shape, -1, np.int32)
-        for number, index in enumerate(positions):
-            takes = real[index] & ((chosen < 0) | ~select([best, x[index]])[0])
-            best, chosen = np.where(takes, x[index], best), np.where(takes, np.int32(number), chosen)
+        numbers = np.arange(len(positions), dtype=np.min_scalar_type(-len(positions)))
+        # Padding is never selected, and -1 says that a window has met nothing else so far.
+        best, chosen = x[positions[0]].copy(), real[positions[0]].astype(numbers.dtype) - 1
+        for number, index in zip(numbers[1:], positions[1:], strict=True):
+            candidate = x[index].copy()
+            takes = real[index] & ((chosen < 0) | ~select([best, candidate])[0])
+            best, chosen = choose(takes, candidate, best), choose(takes, number, chosen)
         result = np.full(x.shape, initial)
-        for number, index in reversed(list(enumerate(positions))):  # So an element meets earlier windows first.
-            result[index] = np.where(chosen == number, scatter([result[index], source])[0], result[index])
+        alone = None if overlaps else scatter([np.broadcast_to(initial, shape), source])[0]
+        for number, index in zip(numbers[::-1], positions[::-1], strict=True):  # Earlier windows come first.
+            before = result[index] if overlaps else initial
+            result[index] = choose(chosen == number, scatter([before, source])[0] if alone is None else alone, before)
         return padded(result, initial, trimmed)
 
     return run
