@@ -1,12 +1,14 @@
 """A steady Keras training step on a simulated v3-8, against MirroredStrategy on eight CPU devices.
 
-Both run in this process, one after the other, on the same model and data. Needs the `tensorflow` extra.
+Same model and data, each in a new process, since both tune the memory allocator. Needs the `tensorflow` extra.
 """
 
 import argparse
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import keras
@@ -67,22 +69,34 @@ def time_steps(strategy: Any, workload: Workload, steps: int) -> tuple[float, fl
     return statistics.median(wall), statistics.median(cpu)
 
 
+def time_mirrored(name: str, steps: int) -> tuple[float, float]:
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * REPLICAS)
+    mirrored = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(REPLICAS)])
+    with without_device_autotuning():  # As under tpusim.
+        return time_steps(mirrored, WORKLOADS[name], steps)
+
+
+def time_simulated(name: str, steps: int, executor: str) -> tuple[float, float]:
+    with tpusim.simulate_tensorflow("v3-8", executor=executor):
+        return time_steps(tf.distribute.TPUStrategy(), WORKLOADS[name], steps)
+
+
+def in_new_process(function: Callable[..., tuple[float, float]], *arguments: Any) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--precision", default="tpu")
+    parser.add_argument("--executor", default="auto")
     options = parser.parse_args()
-    (cpu,) = tf.config.list_physical_devices("CPU")
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * REPLICAS)
-    mirrored = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(REPLICAS)])
-
     print(f"{'workload':<12}{'mirrored ms':>12}{'tpusim ms':>11}{'ratio':>7}{'ratio of CPU time':>19}")
     for name in options.workloads:
-        with without_device_autotuning():  # As under tpusim.
-            peer_wall, peer_cpu = time_steps(mirrored, WORKLOADS[name], options.steps)
-        with tpusim.simulate_tensorflow("v3-8", precision=options.precision):
-            wall, cpu_time = time_steps(tf.distribute.TPUStrategy(), WORKLOADS[name], options.steps)
+        peer_wall, peer_cpu = in_new_process(time_mirrored, name, options.steps)
+        wall, cpu_time = in_new_process(time_simulated, name, options.steps, options.executor)
         ratios = f"{wall / peer_wall:>7.2f}{cpu_time / peer_cpu:>19.2f}"
         print(f"{name:<12}{peer_wall * 1e3:>12.1f}{wall * 1e3:>11.1f}{ratios}", flush=True)
 

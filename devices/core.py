@@ -22,6 +22,7 @@ from tpusim.devices.hlo.ir import Instruction
 from tpusim.devices.hlo.types import Array
 from tpusim.devices.kernels import Kernels, compile_kernels
 from tpusim.devices.link import Link
+from tpusim.devices.lookalikes import Lookalikes
 from tpusim.devices.planning.steps import Exchange, Loop, Query, Receive, Send, Stretch
 from tpusim.devices.program import Program, Request, run_plan
 from tpusim.devices.protocol import Exchanging, Finished, Order, Paused, Progress, Start
@@ -30,6 +31,7 @@ from tpusim.devices.spending import Kind, Span
 
 _SENDS_PER_ADVANCE = 256
 _ITERATIONS_PER_ADVANCE = 2048
+_UNSHARED_WORK = 50_000  # So little is done sooner than its inputs are compared.
 _ANOMALIES = {
     "non_finite": ("made the core's first NaN or infinity", "check the operands' range, and the learning rate"),
     "out_of_range": ("used an index out of range", "clip or mask the index; a TPU does not report this"),
@@ -85,7 +87,9 @@ class Core:
     def combine(self, index: int, group: Sequence[int], payloads: Sequence[Payload]) -> list[list[Array]]:
         return combine(self._run.executable.exchanges[index], group, payloads)
 
-    def advance(self, order: Order, share: Payload | None) -> tuple[Progress, Payload | None]:
+    def advance(
+        self, order: Order, share: Payload | None = None, lookalikes: Lookalikes | None = None
+    ) -> tuple[Progress, Payload | None]:
         """Run until blocked. The payload is what the core brings to an exchange, and `share` what it got from one."""
         progress = self._progress = Progress()
         if order.forget_messages:
@@ -98,7 +102,7 @@ class Core:
             self._buffers.pop(handle, None)  # A program that failed never made its results.
         payload = None
         try:
-            payload = self._continue(order, share)
+            payload = self._continue(order, share, lookalikes)
         except StopIteration as stop:
             progress.state = self._finish(stop.value)
         except Fault as fault:
@@ -133,7 +137,7 @@ class Core:
         executable, kernels = self._loaded[start.executable]
         self._run = _Run(start, executable, kernels, run_plan(executable.plan, arguments))
 
-    def _continue(self, order: Order, share: Payload | None) -> Payload | None:
+    def _continue(self, order: Order, share: Payload | None, lookalikes: Lookalikes | None) -> Payload | None:
         run, progress = self._run, self._progress
         request, run.request = run.request or next(run.program), None
         iterations = 0
@@ -141,7 +145,10 @@ class Core:
             action, values = request
             reply: Sequence[Array] = ()
             if isinstance(action, Stretch):
-                reply = run.kernels[action](values)
+                kernel = run.kernels[action]
+                reply = (
+                    lookalikes.run(kernel, values) if lookalikes and action.work > _UNSHARED_WORK else kernel(values)
+                )
                 self._compute(action.cost)
             elif isinstance(action, Loop):
                 iterations += 1

@@ -32,8 +32,6 @@ from tpusim.devices.protocol import Advancing, Cores, Destination, Exchanging, F
 from tpusim.devices.scheduler import Scheduler
 from tpusim.devices.spending import Kind, Span
 
-_THREAD_WORK_MIN = 500_000  # Below this many elements, cores on threads only fight over the interpreter lock.
-
 
 @dataclass
 class _Launched:
@@ -200,7 +198,7 @@ class Dispatcher:
         assignment = request.assignments[participant]
         executable = state.executable = assignment.executable
         state.is_sparse = request.is_sparse
-        state.heavy = any(stretch.work >= _THREAD_WORK_MIN for stretch in executable.stretches)
+        state.heavy = executable.is_heavy
         self.heap.refresh(
             each for each in assignment.arguments if isinstance(each, Mirror) and core not in each.buffers
         )

@@ -1,6 +1,7 @@
 """Compiling an HLO module for a core."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 
 from tpusim.devices.cost.compute import Cost
@@ -20,6 +21,7 @@ _DISPATCH_WORK = 2_000
 # if some twenty executions repay that, and if it is large enough to repay loading XLA at all.
 _XLA_WORK_PER_INSTRUCTION = 25_000
 _XLA_WORK_MIN = 5_000_000
+_HEAVY_WORK_MIN = 500_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,11 @@ class Executable:
     sent_keys: frozenset[str]
     received_keys: frozenset[str]
     result_types: tuple[ArrayType, ...]
+
+    @cached_property
+    def is_heavy(self) -> bool:
+        """Whether its time goes to large arrays. Otherwise cores on threads only fight over the interpreter lock."""
+        return any(stretch.work >= _HEAVY_WORK_MIN for stretch in self.stretches)
 
 
 def compile_module(

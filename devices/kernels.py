@@ -5,11 +5,13 @@ from typing import Any, TypeAlias
 
 from tpusim.devices.executable import Executable
 from tpusim.devices.executors import numpy as numpy_executor
+from tpusim.devices.executors.allocator import keep_freed_memory
 from tpusim.devices.hlo.ir import Instruction
 from tpusim.devices.hlo.types import Array
 from tpusim.devices.planning.steps import Stretch
 
-Kernels: TypeAlias = dict[Stretch, Callable[[Sequence[Array]], Any]]
+Kernel: TypeAlias = Callable[[Sequence[Array]], Any]
+Kernels: TypeAlias = dict[Stretch, Kernel]
 Watch: TypeAlias = Callable[[str, Instruction, str], None]
 
 
@@ -27,6 +29,8 @@ def compile_kernels(
     executable: Executable, watch: Watch | None = None, machine_code: Mapping[int, bytes] | None = None
 ) -> Kernels:
     """Without a watch, any number of cores can share the result."""
+    if executable.is_heavy:
+        keep_freed_memory()
     kernels: Kernels = {}
     for position, stretch in enumerate(executable.stretches):
         if stretch.executor == "xla":

@@ -15,6 +15,7 @@ from tpusim.devices.collectives import Payload
 from tpusim.devices.core import Core, CoreOptions
 from tpusim.devices.executable import Executable
 from tpusim.devices.kernels import compile_kernels
+from tpusim.devices.lookalikes import Lookalikes
 from tpusim.devices.protocol import Process
 
 
@@ -61,9 +62,10 @@ class CoreActor:
     def advance(self, envelope: Envelope) -> Envelope:
         orders, tickets = unseal(envelope)
         shares = fetch(tickets) if tickets else {}
+        lookalikes = Lookalikes() if len(shares) > 1 else None
         progress, payloads = {}, {}
         for core, order in orders.items():
-            progress[core], payload = self._cores[core].advance(order, shares.get(core))
+            progress[core], payload = self._cores[core].advance(order, shares.get(core), lookalikes)
             if payload is not None:
                 payloads[core] = payload
         return seal(progress, payloads and stow(payloads))

@@ -24,7 +24,7 @@ class Stretch:
     computation: Computation
     cost: Cost
     executor: str
-    work: int  # What it costs the simulator, in array elements. It decides nothing but the use of threads.
+    work: int  # What it costs the simulator, in array elements. It changes no result.
 
 
 @dataclass(frozen=True, eq=False)

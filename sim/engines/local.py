@@ -10,6 +10,7 @@ from tpusim.devices.core import Core, CoreOptions
 from tpusim.devices.executable import Executable
 from tpusim.devices.hlo.types import Array
 from tpusim.devices.kernels import compile_kernels
+from tpusim.devices.lookalikes import Lookalikes
 from tpusim.devices.planning.steps import Exchange
 from tpusim.devices.protocol import Advancing, OnHost, Order, Process
 
@@ -29,11 +30,12 @@ class LocalCores:
             self._cores.setdefault(core, Core(core, self._options)).load(number, executable, kernels)
 
     def advance(self, core: int, order: Order, ticket: Any, heavy: bool) -> Advancing:
-        work = partial(self._cores[core].advance, order, ticket)
+        work = partial(self._cores[core].advance, order, *(ticket or ()))
         return self._threads.submit(work).result if heavy else work
 
     def combine(self, core: int, exchange: Exchange, group: tuple[int, ...], tickets: Sequence[Any]) -> Sequence[Any]:
-        return self._cores[core].combine(exchange.index, group, tickets)
+        lookalikes = Lookalikes()
+        return [(share, lookalikes) for share in self._cores[core].combine(exchange.index, group, tickets)]
 
     def read(self, core: int, handles: Sequence[int]) -> list[Array]:
         return self._cores[core].read(handles)

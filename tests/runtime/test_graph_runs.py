@@ -68,11 +68,11 @@ def test_digests_do_not_depend_on_the_cpu_count_or_the_hash_seed(tmp_path):
 def test_weights_stay_on_the_cores_and_old_versions_are_freed(monkeypatch):
     uploads, held, advance = [], [], Core.advance
 
-    def watched(core, order, share):
+    def watched(core, order, *share):
         if order.start:
             uploads.append(sum(each.value.nbytes for each in order.start.operands if each.value is not None))
             held.append(len(core._buffers))
-        return advance(core, order, share)
+        return advance(core, order, *share)
 
     monkeypatch.setattr(Core, "advance", watched)
     gc.disable()  # Buffers must go by reference count alone, or the memory account would depend on the collector.
