@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tpusim.devices.faults import InputError
 from tpusim.devices.hlo.types import Array, ArrayType
+from tpusim.graph.sources import LIBRARY_FILE
 from tpusim.user_frames import is_users
 
 TESTED_VERSIONS = ("2.22",)
@@ -133,7 +134,7 @@ def calling_line() -> str:
 
 
 def is_users_file(filename: str) -> bool:
-    return is_users(filename) and "__autograph_generated_file" not in filename
+    return is_users(filename) and not LIBRARY_FILE.search(filename)
 
 
 class Traced(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 from tpusim.graph.ir import Graph
 
-_LIBRARY_FILE = re.compile(r"(site|dist)-packages[/\\]|tensorflow[/\\]python[/\\]|__autograph_generated_file|^<frozen")
+LIBRARY_FILE = re.compile(r"(site|dist)-packages[/\\]|tensorflow[/\\]python[/\\]|__autograph_generated_file|^<frozen")
 
 
 def read_sources(info: Any) -> dict[tuple[str, str], str]:
@@ -22,7 +22,7 @@ def read_sources(info: Any) -> dict[tuple[str, str], str]:
         if lines:
             node, _, function = key.partition("@")
             sources[function, node] = next(
-                (line for line in reversed(lines) if not _LIBRARY_FILE.search(line)), lines[-1]
+                (line for line in reversed(lines) if not LIBRARY_FILE.search(line)), lines[-1]
             )
     return sources
 
