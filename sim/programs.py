@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike
 from tpusim.bundled import bundled_scenarios
 from tpusim.channels.faults import Fault
 from tpusim.devices.faults import InputError, RuntimeFault
+from tpusim.devices.hardware.chips import suggestion
 from tpusim.devices.hardware.slices import find_slice
 from tpusim.devices.hlo.types import Array
 from tpusim.engines import open_engine
 from tpusim.files import read_arrays, read_bytes
-from tpusim.frontends.inputs import suggestion
 from tpusim.harness import Harness
 from tpusim.progress import showing_progress
 from tpusim.report import Report, with_fault

@@ -10,8 +10,9 @@ import numpy as np
 
 from tpusim.channels.faults import Deadlock
 from tpusim.devices.faults import CompileError, InputError, RuntimeFault
+from tpusim.devices.hardware.chips import suggestion
 from tpusim.devices.hlo.types import Array
-from tpusim.frontends.inputs import conform, suggestion
+from tpusim.frontends.inputs import conform
 from tpusim.graph.dtypes import DType
 from tpusim.graph.ir import Graph, Node, Ref, Shape
 from tpusim.graph.reader import parse_ref

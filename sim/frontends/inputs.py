@@ -1,7 +1,5 @@
 """Fitting the user's arrays to what a program declares."""
 
-from collections.abc import Iterable
-from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -40,8 +38,3 @@ def conform(name: str, value: ArrayLike, dtype: np.dtype[Any], shape: Shape) -> 
     if "float" not in dtype.name and dtype.kind != "c" and not np.array_equal(converted, array):
         raise refusal
     return converted
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    near = get_close_matches(name, known, n=3)
-    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""

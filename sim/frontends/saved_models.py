@@ -7,8 +7,9 @@ from typing import Any
 
 from tpusim import borrowed
 from tpusim.devices.faults import InputError
+from tpusim.devices.hardware.chips import suggestion
 from tpusim.devices.hlo.types import Array
-from tpusim.frontends.inputs import conform, suggestion
+from tpusim.frontends.inputs import conform
 from tpusim.graph.dtypes import DType
 from tpusim.session import Session
 

@@ -54,8 +54,13 @@ def _core_problems(cluster: Cluster, graph: Graph) -> list[str]:
     ]
 
 
+def in_host_order(tpu: Slice) -> list[Device]:
+    """With no device assignment, replicas take their cores from this list."""
+    return sorted(tpu.devices, key=lambda device: (device.host, device.ordinal))
+
+
 def assign_devices(node: Node, tpu: Slice) -> list[list[Device]]:
-    """By replica, then logical core. With no device assignment, replicas fill the hosts in order."""
+    """By replica, then logical core."""
     replicas, cores = node.attrs["num_replicas"], node.attrs["num_cores_per_replica"]
     where = f"Cluster '{node.name}'" + (f" at {node.source}" if node.source else "")
     if cores < 1:
@@ -66,10 +71,7 @@ def assign_devices(node: Node, tpu: Slice) -> list[list[Device]]:
             f"{where} has {size}, but {tpu.name} has only {len(tpu.devices)} cores. "
             "Use fewer replicas, or choose a larger slice with --tpu."
         )
-    if node.attrs["device_assignment"]:
-        devices = _assigned(node, tpu, replicas * cores, where)
-    else:
-        devices = sorted(tpu.devices, key=lambda device: (device.host, device.ordinal))
+    devices = _assigned(node, tpu, replicas * cores, where) if node.attrs["device_assignment"] else in_host_order(tpu)
     return [devices[replica * cores : (replica + 1) * cores] for replica in range(replicas)]
 
 
@@ -109,7 +111,7 @@ def _assigned(node: Node, tpu: Slice, count: int, where: str) -> list[Device]:
 
 def serialized_topology(tpu: Slice) -> bytes:
     """What initialising the TPU system returns."""
-    devices = sorted(tpu.devices, key=lambda device: (device.host, device.ordinal))
+    devices = in_host_order(tpu)
     data: bytes = (
         messages()
         .TopologyProto(

@@ -1,7 +1,5 @@
 """Turn the nodes tagged `_tpu_replicate` into a function, run by one `_TPUReplicate` node for each cluster."""
 
-import zlib
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -188,7 +186,7 @@ class _Encapsulation:
                 node = rewiring.apply(without_attrs(member, CLUSTER))
                 nodes.extend(rewiring.forward(node) if _is_marker(node) else [node])
         results = tuple(node.inputs[0] for node in self._exits[tag])
-        function = rewiring.finish(Function((), f"{tag}_{_fingerprint(nodes)}", results), nodes)
+        function = rewiring.finish(Function((), tag, results), nodes)
         function = self._library.add(prune(function, self._library.graph))
         attrs = {key: value for key, value in metadata.attrs.items() if not key.startswith("_")}
         if shape := attrs.pop("computation_shape"):
@@ -200,7 +198,3 @@ class _Encapsulation:
 def _is_marker(node: Node) -> bool:
     is_marked = node.attrs.get("_tpu_input_identity") or node.attrs.get("_tpu_output_identity")
     return node.op == "GuaranteeConst" or (node.op == "Identity" and bool(is_marked) and not on_host(node))
-
-
-def _fingerprint(nodes: Sequence[Node]) -> int:
-    return zlib.crc32(repr([(node.name, node.op, node.predecessors) for node in nodes]).encode())

@@ -236,7 +236,8 @@ class Splitter:
             halves.core.append(make_node(halves.names.fresh(f"outside_compilation_{label}_go"), "Const", attrs=attrs))
             inputs, dtypes = [Ref(halves.core[-1].name)], [DType.BOOL]
         has_transfer = bool(inputs or returned)
-        identifier = f"{cluster.node.text(CLUSTER) or cluster.name}_{function.name}_{label}"
+        # TensorFlow names the innermost function. That name is generated, and users keep keys in their tests.
+        identifier = f"{cluster.node.text(CLUSTER) or cluster.name}_{cluster.function.name}_{label}"
         identifier = self._extraction.keys.fresh(identifier) if has_transfer else identifier
         key = f"host_compute_channel_{identifier}"
 

@@ -155,5 +155,5 @@ def _call(
     types: Sequence[ArrayType],
 ) -> list[Output]:
     chains = list(dict.fromkeys(chain for each in functions for chain in each.scope.last_in_chain))
-    op = op if chains else f"Stateless{op}"
-    return trace.scope.add(op, inputs, attrs, types=types, chains=chains)
+    name = f"{trace.cluster}_{op.lower()}"  # It is in the key of the channel that steers the host's mirror.
+    return trace.scope.add(op if chains else f"Stateless{op}", inputs, attrs, types=types, chains=chains, name=name)

@@ -11,6 +11,7 @@ from tpusim.channels.faults import Finding
 from tpusim.devices.faults import InputError
 from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.graph.ir import Graph, Ref
+from tpusim.passes.assignment import in_host_order
 from tpusim.recompilation import recompilation
 from tpusim.tracing.callback import refuse_inside_callback
 from tpusim.tracing.cluster import FINISHED, Cluster, trace_cluster
@@ -174,9 +175,7 @@ class Step:
         if not types:
             raise InputError(f"{user_line()}: an entry of a queue needs at least one array.")
         if (op, types) not in self._queue_graphs:
-            # With no device assignment, replicas fill the hosts in order.
-            cores = sorted(self._simulator.slice.devices, key=lambda device: (device.host, device.ordinal))
-            first_cores = cores[:: self._cores_per_replica][: self._replicas]
+            first_cores = in_host_order(self._simulator.slice)[:: self._cores_per_replica][: self._replicas]
             self._queue_graphs[op, types] = queue_graph(op, types, first_cores, user_line())
         graph = self._queue_graphs[op, types]
         return graph, [node.name for node in graph.nodes if node.op == op]

@@ -56,7 +56,7 @@ def test_compile_shows_the_split_without_inputs_and_dumps_each_stage(folder, cap
     ("words", "complaint"),
     [
         ("absent.pb --fetch y", "no file absent.pb"),
-        ("deadlok", "Did you mean 'deadlock'"),
+        ("deadlok", "Did you mean deadlock"),
         ("graph.pb --inputs in.npz", "Nothing to run"),
         ("graph.pb --inputs in.npz --fetch z:0", "no node 'z'"),
         ("graph.pb --inputs in.npz --fetch y:1", "has 1 outputs"),

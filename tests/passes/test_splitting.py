@@ -55,7 +55,7 @@ def test_an_exchange_has_tensorflows_nodes_and_keys():
     stages = {}
     split_graph(program(round_trip)[0], find_slice("v3-8"), observe=stages.__setitem__)
     graph = stages["extract_outside_compilation"]
-    identifier = f"c_{graph.by_name['c'].attrs['computation'].name}_a"
+    identifier = "c_c_a"
     (call,) = nodes_of(graph, "XlaHostCompute")
     assert (call.name, call.attrs["shapes"]) == ("outside_compilation_a_host_compute", (Shape((3,)),))
     assert call.attrs["_xla_token_input_nodes"] == (b"_xla_token_arg_node",)

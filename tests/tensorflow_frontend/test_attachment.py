@@ -216,3 +216,18 @@ def test_on_ray_the_digest_is_the_same_and_cores_stay_free_of_tensorflow(ray_ins
             return found
 
     assert report("ray").digest == report("local").digest
+
+
+def test_two_steps_of_one_name_have_channels_of_their_own(simulator, strategy):
+    for host_op in (tf.sin, tf.cos):
+
+        def replica(x, host_op=host_op):
+            return -tf.compat.v1.tpu.outside_compilation(host_op, x * x)
+
+        @tf.function
+        def step(x, replica=replica):
+            return strategy.run(replica, (x,))
+
+        step(tf.constant(1.0))
+    keys = {channel.key for channel in simulator.report().channels}
+    assert keys == {f"host_compute_channel_{c}_{c}_0" for c in ("cluster_step", "cluster_step_1")}

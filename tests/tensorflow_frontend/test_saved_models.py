@@ -67,7 +67,7 @@ def test_the_command_line_picks_a_signature(folder, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"signature": "compile"}, "Did you mean 'compiled'"),
+        ({"signature": "compile"}, "Did you mean compiled"),
         ({}, r"No value was given for 'x' \(float32\[\?,3\]\)"),
         ({"inputs": {"z": X}}, "no input 'z'. It takes: x"),
         ({"inputs": {"x": X.T}}, r"takes \[\?,3\]"),

@@ -131,3 +131,20 @@ def test_what_a_callback_can_do_with_its_closure(engine, request):
         for use in (lambda x, step: w.numpy(), lambda x, step: np.median(x), lambda x, step: step(1.0)):
             with pytest.raises(RuntimeFault, match="a Python callback cannot"):
                 run(use)
+
+
+def test_keys_name_the_step_and_do_not_change_with_its_arithmetic():
+    def keys(extra):
+        with tpusim.Simulator("v3-8") as sim:
+
+            def train(x):
+                turn = lambda v: extra(tpusim.outside_compilation(np.sin, -v)) + 9  # noqa: E731
+                return tpusim.while_loop(lambda v: v < 5, turn, extra(x))
+
+            for _ in range(2):
+                tpusim.replicate(sim, replicas=1)(train)(1.0)
+            return {channel.key for channel in sim.report().channels}
+
+    clusters = ("cluster_train", "cluster_train_1")
+    expected = {key for c in clusters for key in (f"host_compute_channel_{c}_{c}_0", f"oc_while_pred_{c}_while")}
+    assert keys(lambda v: v) == keys(np.tanh) == expected

@@ -14,7 +14,7 @@ from tpusim.borrowed.tensors import Resource, host_value, tensorflow_value, twin
 from tpusim.channels.faults import Fault, Finding
 from tpusim.devices.faults import CompileError, RuntimeFault
 from tpusim.frontends.graphs import GraphProgram
-from tpusim.frontends.tensorflow.graphs import calling, read_functions
+from tpusim.frontends.tensorflow.graphs import ClusterNames, calling, read_functions
 from tpusim.frontends.tensorflow.placement import Placement
 from tpusim.frontends.tensorflow.resources import Resources
 from tpusim.frontends.tensorflow.string_inputs import StringInputs
@@ -53,6 +53,7 @@ class Calls:
         self._every_function = every_function
         self._needs_slice: WeakKeyDictionary[Compiled, bool] = WeakKeyDictionary()
         self._programs: WeakKeyDictionary[Compiled, dict[bool, _Program]] = WeakKeyDictionary()
+        self._clusters = ClusterNames()
         self._turn = threading.RLock()  # The machine runs one task at a time.
         self._is_running = False
 
@@ -87,7 +88,8 @@ class Calls:
     def _program(self, function: Compiled, must_compile: bool, inputs: Sequence[Tensor]) -> _Program:
         programs = self._programs.setdefault(function, {})
         if must_compile not in programs:
-            library, entry = read_functions(private.traces(function), keep_must_compile=self._every_function)
+            traces = private.traces(function)
+            library, entry = read_functions(traces, self._clusters, keep_must_compile=self._every_function)
             variables = [private.variable_spec(each) if each.dtype == tf.resource else None for each in inputs]
             graph = calling(library, entry, variables, must_compile=must_compile)
             programs[must_compile] = _Program(self._session, graph)

@@ -16,16 +16,35 @@ from tpusim.graph.ir import Function, FunctionRef, Graph, Node, Ref
 from tpusim.graph.ops import make_node
 from tpusim.graph.reader import parse_graph
 from tpusim.graph.renaming import rename_functions
+from tpusim.passes.edit import Names
 
 # TensorFlow numbers functions and captured tensors from a counter that every eager tensor advances.
 _FUNCTION_NUMBER = re.compile(r"^__inference_|_\d+(?=(_grad|_rewritten|_\d+)*$)")
 _ARGUMENT_NUMBER = re.compile(r"(_\d+)+$")
 _CAPTURE_NUMBER = re.compile(r"(?<![^/])\d+$")
 _CLUSTER_ATTRS = ("_tpu_replicate", "_tpu_compilation_status", "_pivot_for_cluster")
+_ENCLOSING_CLUSTER = b"enclosing"  # In a function that a cluster calls, it only matters that there is a tag.
 _MUST_COMPILE = "_XlaMustCompile"
 
 
-def read_functions(traces: Sequence[Traced], *, keep_must_compile: bool) -> tuple[Graph, Function]:
+class ClusterNames:
+    """TensorFlow names a cluster after its Python function. Here each trace of a run has a name of its own."""
+
+    def __init__(self) -> None:
+        self._taken = Names()
+        self._given: dict[tuple[str, str], bytes] = {}
+
+    def of(self, cluster: str, function: str) -> bytes:
+        """Both are TensorFlow's names, and the function is the one that was traced with the cluster in it."""
+        if (cluster, function) not in self._given:
+            wish = cluster.replace(function, _FUNCTION_NUMBER.sub("", function))
+            self._given[cluster, function] = self._taken.fresh(wish).encode()
+        return self._given[cluster, function]
+
+
+def read_functions(
+    traces: Sequence[Traced], clusters: ClusterNames, *, keep_must_compile: bool
+) -> tuple[Graph, Function]:
     """The library, and the first trace's function in it.
 
     A `jit_compile` function that a script calls from host code is compiled for the CPU, so it is no cluster.
@@ -36,9 +55,8 @@ def read_functions(traces: Sequence[Traced], *, keep_must_compile: bool) -> tupl
     library = parse_graph(proto.SerializeToString())
     by_name = {trace.definition.signature.name: trace for trace in traces}
     names = _unique((name, _FUNCTION_NUMBER.sub("", name)) for name in library.functions)
-    clusters: dict[bytes, bytes] = {}
     functions = {
-        name: _annotated(function, by_name.get(name), names[name], clusters, keep_must_compile)
+        name: _annotated(function, by_name.get(name), clusters, keep_must_compile)
         for name, function in library.functions.items()
     }
     functions = rename_functions(functions, names)
@@ -69,20 +87,12 @@ def calling(library: Graph, function: Function, variables: Sequence[Any], *, mus
 
 def _unique(wishes: Iterable[tuple[str, str]], taken: Iterable[str] = ()) -> dict[str, str]:
     """For each name the one that it wishes for, numbered in order where several wish for the same."""
-    names, used, counts = {}, set(taken), dict[str, int]()
-    for name, wish in wishes:
-        candidate = wish
-        while candidate in used:
-            counts[wish] = counts.get(wish, 0) + 1
-            candidate = f"{wish}_{counts[wish]}"
-        names[name] = candidate
-        used.add(candidate)
-    return names
+    names = Names(taken)
+    return {name: names.fresh(wish) for name, wish in wishes}
 
 
-def _annotated(
-    function: Function, trace: Traced | None, new_name: str, clusters: dict[bytes, bytes], keep_must_compile: bool
-) -> Function:
+def _annotated(function: Function, trace: Traced | None, clusters: ClusterNames, keep_must_compile: bool) -> Function:
+    holds_a_cluster = any(node.op == "TPUReplicateMetadata" for node in function.nodes)
     wishes = {node.name: _ARGUMENT_NUMBER.sub("", node.name) for node in function.arguments}
     wishes |= {
         n.name: _CAPTURE_NUMBER.sub("captured", n.name) for n in function.nodes if _CAPTURE_NUMBER.search(n.name)
@@ -101,10 +111,7 @@ def _annotated(
         if node.dtypes and node.op != "Const" and (op := operations.get(node.name)) and op.type == node.op:
             attrs["_output_shapes"] = tuple(shape_of(output.shape) for output in op.outputs)
         for key in attrs.keys() & _CLUSTER_ATTRS:
-            if attrs[key] not in clusters:
-                wish = attrs[key].replace(function.name.encode(), new_name.encode())
-                clusters[attrs[key]] = wish + b"_" * (wish in clusters.values())
-            attrs[key] = clusters[attrs[key]]
+            attrs[key] = clusters.of(node.text(key), function.name) if holds_a_cluster else _ENCLOSING_CLUSTER
         if not keep_must_compile:
             attrs.pop(_MUST_COMPILE, None)
         control = tuple(names.get(name, name) for name in node.control)
