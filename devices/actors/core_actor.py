@@ -11,6 +11,7 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 from threadpoolctl import threadpool_limits
 
 from tpusim.devices.actors.parcels import Envelope, Ticket, fetch, seal, stow, unseal
+from tpusim.devices.actors.shorthand import read_order, write_progress
 from tpusim.devices.collectives import Payload
 from tpusim.devices.core import Core, CoreOptions
 from tpusim.devices.executable import Executable
@@ -65,7 +66,8 @@ class CoreActor:
         lookalikes = Lookalikes() if len(shares) > 1 else None
         progress, payloads = {}, {}
         for core, order in orders.items():
-            progress[core], payload = self._cores[core].advance(order, shares.get(core), lookalikes)
+            made, payload = self._cores[core].advance(read_order(order), shares.get(core), lookalikes)
+            progress[core] = write_progress(made)
             if payload is not None:
                 payloads[core] = payload
         return seal(progress, payloads and stow(payloads))

@@ -17,6 +17,7 @@ from tpusim.devices.actors.packing import Seat
 from tpusim.devices.actors.parcels import Ticket, seal, unseal
 from tpusim.devices.actors.placement import Placement
 from tpusim.devices.actors.relay import Surroundings
+from tpusim.devices.actors.shorthand import read_progress, write_order
 from tpusim.devices.core import CoreOptions
 from tpusim.devices.executable import Executable
 from tpusim.devices.hlo.types import Array
@@ -66,11 +67,11 @@ class RayCores:
             answer.of(seat)
 
     def advance(self, core: int, order: Order, ticket: Any, heavy: bool) -> Advancing:
-        seat = self._seats[core]
+        seat, plain = self._seats[core], write_order(order)
         if ticket is None and seat.station == 0 and self._packing.cores_per_actor == 1:  # Nothing could join this call.
-            self._answers[core] = self._fleet.send("advance", {seat: seal({core: order})})[seat]
+            self._answers[core] = self._fleet.send("advance", {seat: seal({core: plain})})[seat]
         else:
-            self._orders[seat].items[core] = order
+            self._orders[seat].items[core] = plain
             if ticket is not None:
                 self._orders[seat].tickets[core] = ticket
         return partial(self._collect, core)
@@ -129,7 +130,7 @@ class RayCores:
             self._send_all()
         seat = self._seats[core]
         progress, tickets = self._answers.pop(core).of(seat)
-        return progress[core], (seat, tickets.get(core))
+        return read_progress(progress[core]), (seat, tickets.get(core))
 
     def _send_all(self) -> None:
         self.watch.check()
