@@ -14,21 +14,21 @@ from tpusim.devices.hlo.types import ArrayType, array_types
 
 _PRODUCTS = frozenset({"convolution", "dot", "ragged-dot"})
 _UNROUNDED = {"operand_precision": ("HIGHEST", "HIGHEST"), "algorithm": "ALG_UNSET"}
-# The (exponent bits, mantissa bits) that an operand keeps. HIGH keeps two bfloat16 terms; any other setting, all bits.
-_BFLOAT16 = (8, 7)
-_FORMATS = {
-    "DEFAULT": _BFLOAT16,
-    "ALG_DOT_BF16_BF16_BF16": _BFLOAT16,
-    "ALG_DOT_BF16_BF16_F32": _BFLOAT16,
-    "ALG_DOT_F16_F16_F16": (5, 10),
-    "ALG_DOT_F16_F16_F32": (5, 10),
-    "ALG_DOT_TF32_TF32_F32": (8, 10),
-}
+# The settings under which an operand keeps one bfloat16 term, or two. Under any other it keeps all its bits.
+_ONE_TERM = ("DEFAULT", "ALG_DOT_BF16_BF16_F32")
 _TWO_TERMS = ("HIGH", "ALG_DOT_BF16_BF16_F32_X3")
-_NARROW_RESULT = ("ALG_DOT_BF16_BF16_BF16", "ALG_DOT_F16_F16_F16")
 _ROUNDED_TYPES = (DTYPES["F16"], DTYPES["F32"], DTYPES["C64"])
 # A TPU emulates 64-bit types. These are the gaps that its compiler reported (libtpu 0.0.42, for v5e).
 _NOT_EMULATED = {"dot": "int64", "convolution": "int64", "LuDecomposition": "float64", "reduce-precision": "float64"}
+_REFUSED_ALGORITHMS = (
+    "BF16_BF16_BF16",
+    "BF16_BF16_F32_X9",
+    "F16_F16_F16",
+    "F16_F16_F32",
+    "F32_F32_F32",
+    "F64_F64_F64",
+    "TF32_TF32_F32",
+)
 
 
 def round_like_tpu(computation: Computation) -> Computation:
@@ -50,8 +50,8 @@ def _round_product(emitter: Emitter, product: Instruction) -> int:
     operands, lows = list(product.operands), []
     for side, setting in enumerate(settings[:2]):
         dtype = emitter.type_of(operands[side]).dtype
-        if dtype in _ROUNDED_TYPES and setting in _FORMATS:
-            operands[side] = rounder.rounded(operands[side], _FORMATS[setting])
+        if dtype in _ROUNDED_TYPES and setting in _ONE_TERM:
+            operands[side] = rounder.rounded(operands[side])
         elif dtype in _ROUNDED_TYPES and dtype != np.float16 and setting in _TWO_TERMS:
             high, low = rounder.split(operands[side])
             operands[side] = rounder.apply("add", high, low)
@@ -61,7 +61,7 @@ def _round_product(emitter: Emitter, product: Instruction) -> int:
     if len(lows) == 2:  # Three passes: of the four products of terms, low by low is left out.
         omitted = emitter.add(replace(exact, name=f"{product.name}.low", operands=(*lows, *operands[2:])))
         result = rounder.apply("subtract", result, omitted)
-    return rounder.rounded(result, _FORMATS[settings[0]]) if settings[0] in _NARROW_RESULT else result
+    return result
 
 
 def _skips_matrix_unit(emitter: Emitter, product: Instruction) -> bool:
@@ -95,17 +95,18 @@ class _Rounder:
     def _joined(self, parts: list[int]) -> int:
         return self.apply("complex", *parts, dtype="C64") if len(parts) == 2 else parts[0]
 
-    def rounded(self, x: int, form: tuple[int, int]) -> int:
-        bits = {"exponent_bits": form[0], "mantissa_bits": form[1]}
-        return self._joined([self.apply("reduce-precision", part, dtype="", **bits) for part in self._parts(x)])
+    def rounded(self, x: int) -> int:
+        """To bfloat16."""
+        parts = self._parts(x)
+        return self._joined([self.apply("reduce-precision", part, exponent_bits=8, mantissa_bits=7) for part in parts])
 
     def split(self, x: int) -> tuple[int, int]:
         """The nearest bfloat16, and the nearest to what remains, which is zero for an infinity."""
-        high = self.rounded(x, _BFLOAT16)
+        high = self.rounded(x)
         scalar = ArrayType(DTYPES["F32"], ())
         zero = self._emitter.derive(self._product, "constant", scalar, literal=np.zeros((), np.float32))
         lows = []
-        for part in self._parts(self.rounded(self.apply("subtract", x, high), _BFLOAT16)):
+        for part in self._parts(self.rounded(self.apply("subtract", x, high))):
             zeros = self._emitter.derive(self._product, "broadcast", self._emitter.type_of(part), zero, dimensions=())
             lows.append(self.apply("select", self.apply("is-finite", part, dtype="PRED"), part, zeros))
         return high, self._joined(lows)
@@ -129,6 +130,12 @@ def _refusal(instruction: Instruction, dtypes: set[str]) -> str | None:
         return (
             f"the TPU compiler refuses complex128, which this {instruction.opcode} needs. Convert to float32 or "
             "complex64 first: complex results of float64, such as an FFT's, are complex128."
+        )
+    algorithm = instruction.attrs.get("precision_config", {}).get("algorithm", "").removeprefix("ALG_DOT_")
+    if algorithm in _REFUSED_ALGORITHMS:
+        return (
+            f"the TPU compiler has no dot algorithm {algorithm}. Use BF16_BF16_F32, its _X3 or _X6 form, "
+            "or a precision such as 'highest'."
         )
     operation = instruction.attrs.get("custom_call_target") or instruction.opcode
     if (refused := _NOT_EMULATED.get(operation)) in dtypes:

@@ -76,3 +76,12 @@ def test_gaps_in_the_emulation_of_64_bits_are_refused(opcode, attrs, refused, ac
     with pytest.raises(CompileError, match=f"has no .* for {refused}"):
         refuse_unsupported_types(module(refused))
     refuse_unsupported_types(module(accepted))
+
+
+def test_a_gpu_s_dot_algorithm_is_refused():
+    def module(algorithm):
+        return Module("test", matrix_product(*[array("float32", 2, 2)] * 2, algorithm=f"ALG_DOT_{algorithm}"))
+
+    with pytest.raises(CompileError, match="no dot algorithm TF32_TF32_F32"):
+        refuse_unsupported_types(module("TF32_TF32_F32"))
+    refuse_unsupported_types(module("BF16_BF16_F32_X6"))
