@@ -1,6 +1,7 @@
-"""Stretches, compiled for the executor that each was planned for."""
+"""Stretches, compiled for the executors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from tpusim.devices.executable import Executable
@@ -17,12 +18,14 @@ Watch: TypeAlias = Callable[[str, Instruction, str], None]
 
 def export_machine_code(executable: Executable) -> dict[int, bytes]:
     """Of its XLA stretches, by position. It spares other processes on this kind of CPU their compilation."""
-    stretches = {position: each for position, each in enumerate(executable.stretches) if each.executor == "xla"}
-    if not stretches:
-        return {}
-    from tpusim.devices.executors import xla
+    machine_code = {}
+    for position, stretch in enumerate(executable.stretches):
+        if stretch.executor == "xla":
+            from tpusim.devices.executors import xla
 
-    return {position: xla.export_kernel(stretch.computation) for position, stretch in stretches.items()}
+            with suppress(xla.Uncompilable):  # NumPy runs the whole instruction set.
+                machine_code[position] = xla.export_kernel(stretch.computation)
+    return machine_code
 
 
 def compile_kernels(
@@ -31,13 +34,14 @@ def compile_kernels(
     """Without a watch, any number of cores can share the result."""
     if executable.is_heavy:
         keep_freed_memory()
+    if machine_code is None:
+        machine_code = export_machine_code(executable)
     kernels: Kernels = {}
     for position, stretch in enumerate(executable.stretches):
-        if stretch.executor == "xla":
+        if position in machine_code:
             from tpusim.devices.executors import xla
 
-            code = machine_code[position] if machine_code else xla.export_kernel(stretch.computation)
-            kernels[stretch] = xla.import_kernel(stretch.computation, code)
+            kernels[stretch] = xla.import_kernel(stretch.computation, machine_code[position])
         else:
             kernels[stretch] = numpy_executor.compile_computation(stretch.computation, watch)
     return kernels

@@ -23,7 +23,7 @@ _OPTIONS = (
 )
 
 
-class Uncompilable(InputError):
+class Uncompilable(Exception):
     """XLA:CPU refuses a computation, which is no fault of the simulated program."""
 
 
@@ -72,8 +72,7 @@ class Client:
                 self._native.mlir.hlo_to_stablehlo(hlo), self._devices, self._options()
             )
         except self._jax.errors.JaxRuntimeError as error:
-            cause = str(error).partition("\n")[0]
-            raise Uncompilable(f"XLA:CPU cannot compile this program ({cause}). Pass --executor numpy.") from None
+            raise Uncompilable from error
 
     def save(self, executable: Any) -> bytes:
         return bytes(self._client.serialize_executable(executable))

@@ -11,14 +11,19 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from support.instructions import Listing, array, binary, matrix_product, single
+from tpusim.devices.executable import compile_module
 from tpusim.devices.executors import jaxlib_client, xla
 from tpusim.devices.executors.numpy import compile_computation
 from tpusim.devices.faults import InputError
+from tpusim.devices.hardware.slices import find_slice
 from tpusim.devices.hlo.elements import DTYPES, kind
+from tpusim.devices.hlo.ir import Module
 from tpusim.devices.hlo.opcodes import BINARY, UNARY
 from tpusim.devices.hlo.precision import round_like_tpu
 from tpusim.devices.hlo.reader import parse_module
 from tpusim.devices.hlo.types import TOKEN, ArrayType, TupleType, flatten
+from tpusim.devices.kernels import compile_kernels
+from tpusim.devices.planning.groups import Grid
 
 jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax
@@ -205,7 +210,7 @@ def test_what_only_a_tpu_compiles_matches_jax_on_the_cpu():
 
 def test_both_round_like_a_tpu():
     x = np.random.default_rng(2).normal(size=(8, 8)).astype(np.float32)
-    for settings in (["DEFAULT"], ["HIGH"], ["DEFAULT", "ALG_DOT_TF32_TF32_F32"]):
+    for settings in (["DEFAULT"], ["HIGH"], ["DEFAULT", "ALG_DOT_BF16_BF16_F32"]):
         assert_agree(round_like_tpu(matrix_product(ArrayType.of(x), ArrayType.of(x), *settings)), [x, x], 2e-6)
 
 
@@ -253,6 +258,11 @@ def test_an_untested_jaxlib_is_refused(monkeypatch):
         jaxlib_client.Client()
 
 
-def test_a_refusal_by_xla_names_the_other_executor():
-    with pytest.raises(xla.Uncompilable, match="--executor numpy"):
-        xla.compile_computation(binary("mulhi", "int32"))
+def test_numpy_runs_what_xla_turns_out_to_refuse(monkeypatch):
+    monkeypatch.setattr(xla, "supports", lambda computation: True)
+    module = Module("high_half", binary("mulhi", "int32"))
+    with pytest.raises(xla.Uncompilable):
+        xla.export_kernel(module.entry)
+    executable = compile_module(module, Grid(1, 1), find_slice("v3-8"), executor="xla", precision="exact")
+    (kernel,) = compile_kernels(executable).values()
+    assert kernel([np.int32(2**30), np.int32(12)]) == (3,)
