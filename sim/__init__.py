@@ -3,17 +3,17 @@
 Only the names here are public. docs/reference.md and docs/scenarios.md describe them.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tpusim.api import compile, diff, estimate, explore, replay, run
-from tpusim.channels.faults import ChannelError, Deadlock, Fault, Finding
-from tpusim.devices.faults import CompileError, DeviceLost, InputError, OutOfMemory, RuntimeFault
-from tpusim.estimating.report import Estimate
-from tpusim.frontends.frameworks import simulate_jax, simulate_tensorflow
-from tpusim.report import Report
-from tpusim.simulator import Simulator
-
 if TYPE_CHECKING:
+    from tpusim.api import compile, diff, estimate, explore, replay, run
+    from tpusim.channels.faults import ChannelError, Deadlock, Fault, Finding
+    from tpusim.devices.faults import CompileError, DeviceLost, InputError, OutOfMemory, RuntimeFault
+    from tpusim.estimating.report import Estimate
+    from tpusim.frontends.frameworks import simulate_jax, simulate_tensorflow
+    from tpusim.report import Report
+    from tpusim.simulator import Simulator
     from tpusim.tracing import (
         Step,
         Tensor,
@@ -36,14 +36,27 @@ if TYPE_CHECKING:
         while_loop,
     )
 else:
+    # A name is loaded on first use, because pytest imports this package in every project. The lightest come first.
+    _HOMES = (
+        "channels.faults",
+        "devices.faults",
+        "report",
+        "estimating.report",
+        "simulator",
+        "api",
+        "frontends.frameworks",
+        "tracing",
+    )
 
     def __getattr__(name):
-        # The scenario API loads every lowering rule, which a core's actor has no use for.
-        if name not in __all__:
-            raise AttributeError(f"module 'tpusim' has no attribute '{name}'")
-        from tpusim import tracing
+        for home in _HOMES if name in __all__ else ():
+            if found := getattr(import_module(f"tpusim.{home}"), name, None):
+                globals()[name] = found
+                return found
+        raise AttributeError(f"module 'tpusim' has no attribute '{name}'")
 
-        return getattr(tracing, name)
+    def __dir__():
+        return __all__
 
 
 __all__ = [
