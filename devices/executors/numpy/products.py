@@ -12,7 +12,8 @@ from tpusim.devices.executors.numpy.movement import padded, strided, window_edge
 from tpusim.devices.hlo.elements import DType, bit_width, kind, working_dtype
 from tpusim.devices.hlo.types import Array
 
-_PATCH_ELEMENTS = 2**22  # A convolution copies out about this many elements at a time.
+# A convolution copies out about this many elements at a time, which stay in the cache, but enough rows for BLAS's speed.
+_PATCH_ELEMENTS, _PATCH_ROWS_MIN = 2**17, 256
 
 
 def _accumulator(op: Op, terms: int) -> DType:
@@ -137,7 +138,7 @@ def convolution(op: Op) -> Kernel:
     flips = tuple(slice(None, None, -1 if each["window_reversal"] else 1) for each in dimensions)
     accumulator = _accumulator(op, terms)
     finish = _finisher(accumulator, op.result.dtype)
-    chunk = max(1, _PATCH_ELEMENTS // (groups * math.prod(places) * terms))
+    chunk = max(1, max(_PATCH_ROWS_MIN, _PATCH_ELEMENTS // (groups * terms)) // math.prod(places))
 
     def run(x: Array, weights: Array) -> Any:
         x = np.ascontiguousarray(padded(x.astype(accumulator, copy=False).transpose(input_order), 0, edges))
