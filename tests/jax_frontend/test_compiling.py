@@ -74,6 +74,17 @@ def test_mapped_functions_and_callable_objects_are_reported():
     assert mapped.endswith("rows changed from float32[8,2] to float32[8,3].")
 
 
+def test_a_change_of_mesh_alone_is_named():
+    def double(rows):
+        return rows * 2
+
+    with tpusim.simulate_jax("v5e-8") as simulator:
+        step, mesh = jax.pmap(double, "i"), jax.sharding.Mesh(np.array(jax.devices()), ("other",))
+        step(step(jax.device_put(np.ones((8, 2), "f"), jax.NamedSharding(mesh, jax.P("other")))))
+    (message,) = recompilations(simulator)
+    assert "the mesh of rows changed from {'other': 8} to {'i': 8}" in message
+
+
 def test_jaxs_own_little_programs_are_not_reported():
     with tpusim.simulate_jax("v5e-8") as simulator:
         for size in (2, 3):

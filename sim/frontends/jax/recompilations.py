@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -31,6 +31,13 @@ class Call:
     names: Sequence[str] = ()  # Of the first arrays, where JAX has lost them.
 
 
+class _Compilation(NamedTuple):
+    arguments: Signature
+    placements: Signature
+    structure: Signature
+    meshes: Signature  # JAX counts the mesh as part of an array's type.
+
+
 def static_arguments(
     signature: inspect.Signature | None, numbers: Sequence[int], args: Sequence[Any]
 ) -> dict[str, Any]:
@@ -46,7 +53,7 @@ class Recompilations:
         self.calls: dict[str, Call] = {}  # The latest of each function, by JAX's name for its source.
         self._ledger = ledger
         self._counts: Counter[str] = Counter()
-        self._previous: dict[str, tuple[Signature, Signature, str]] = {}
+        self._previous: dict[str, _Compilation] = {}
 
     def note(self, source: str, names: Sequence[str], avals: Sequence[Any], shardings: Mapping[int, Any]) -> None:
         """Of a compilation. Only the arrays that the program uses have shardings, by position."""
@@ -61,7 +68,9 @@ class Recompilations:
         types = dict(zip(labels, map(_describe_type, avals), strict=True))
         placements = {label: _describe_sharding(shardings[i]) for i, label in enumerate(labels) if i in shardings}
         statics = {f"the static argument {key}": repr(value) for key, value in call.statics.items()}
-        now = {**types, **statics}, placements, str(call.structure)
+        meshes = {f"the mesh of {label}": _describe_mesh(aval) for label, aval in zip(labels, avals, strict=True)}
+        structure = {"the arguments' pytree structure": str(call.structure)}
+        now = _Compilation({**types, **statics}, placements, structure, meshes)
         self._counts[function] += 1
         if before := self._previous.get(function):
             place = f"{name} ({Path(location).name})"
@@ -85,6 +94,10 @@ def _describe_type(aval: Any) -> str:
     return f"{'weakly typed ' * aval.weak_type}{aval.dtype}[{','.join(map(str, aval.shape))}]"
 
 
+def _describe_mesh(aval: Any) -> str:
+    return str(dict(aval.sharding.mesh.shape) or "none") if isinstance(aval, jax.core.ShapedArray) else "none"
+
+
 def _describe_sharding(sharding: Any) -> str:
     if not isinstance(sharding, jax.sharding.Sharding):
         return "uncommitted"
@@ -96,12 +109,15 @@ def _describe_sharding(sharding: Any) -> str:
     return f"{sharding.spec} over {dict(mesh.shape)}{devices}{memory}"
 
 
-def _changes(before: tuple[Signature, Signature, str], now: tuple[Signature, Signature, str]) -> list[Signature]:
+def _changes(before: _Compilation, now: _Compilation) -> list[Signature]:
     # An argument that one program ignores has no placement there, which is no change.
-    shared = [name for name in before[1] if name in now[1]]
-    sides = [{**each[0], **{f"the sharding of {name}": each[1][name] for name in shared}} for each in (before, now)]
+    shared = [name for name in before.placements if name in now.placements]
+    sides: list[Signature] = [
+        {**each.arguments, **{f"the sharding of {name}": each.placements[name] for name in shared}}
+        for each in (before, now)
+    ]
     if sides[0] == sides[1]:
-        sides = [{"the arguments' pytree structure": each[2]} for each in (before, now)]
+        sides = [before.meshes, now.meshes] if before.structure == now.structure else [before.structure, now.structure]
     return [
         {name: _excerpt(text, other.get(name, "")) for name, text in side.items()}
         for side, other in (sides, sides[::-1])
