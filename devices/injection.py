@@ -47,7 +47,8 @@ def parse_injection(text: str, tpu: Slice) -> Injection:
         try:
             values[name] = _TYPES[name](value)
         except ValueError:
-            raise InputError(f"In the fault '{text}', '{value}' is not a valid {name}.") from None
+            unit = " in seconds" * (name == "time")
+            raise InputError(f"In the fault '{text}', '{value}' is not a valid {name}{unit}.") from None
     found = Injection(kind, **values)
     limits = {
         f"the core must be from 0 to {tpu.num_devices - 1}": 0 <= (found.core or 0) < tpu.num_devices,
@@ -62,7 +63,10 @@ def parse_injection(text: str, tpu: Slice) -> Injection:
 
 
 class Injector:
-    """A victim that the user did not name is drawn by the seed from the cores of the first launch."""
+    """A victim that the user did not name is drawn by the seed from the cores of the launch at its step.
+
+    A lost message is the exception: a drawn core might never send one, so it is the next of any core.
+    """
 
     def __init__(self, texts: Sequence[str], tpu: Slice, seed: int) -> None:
         self._texts = texts
@@ -75,7 +79,7 @@ class Injector:
     def begin_step(self, cores: Sequence[int]) -> None:
         self._step += 1
         for index, each in enumerate(self._injections):
-            if each.core is None and each.host is None:
+            if each.core is None and each.host is None and each.kind != "lost_message" and self._step >= each.step:
                 core = cores[int(self._random.random() * len(cores))]
                 victim = {"host": self._tpu.devices[core].host} if each.kind == "preempt_host" else {"core": core}
                 self._injections[index] = replace(each, **victim)  # type: ignore[arg-type]
@@ -84,11 +88,8 @@ class Injector:
         """From when, and by how much, the core or its links are slow in this step."""
         if not self._injections:
             return 0.0, 1.0
-        due = [(index, each) for index, each in self._due(kind, math.inf) if each.core == core]
-        for index, each in due:
-            subject = f"Core {core} computes" if kind == "slow_core" else f"The links of core {core} are"
-            self._struck.setdefault(index, f"{subject} {each.factor:g} times slower")
-        return (min(each.time for _, each in due), math.prod(each.factor for _, each in due)) if due else (0.0, 1.0)
+        due = [each for _, each in self._due(kind, math.inf) if each.core == core]
+        return (min(each.time for each in due), math.prod(each.factor for each in due)) if due else (0.0, 1.0)
 
     def link_factor(self, cores: Sequence[int], now: float) -> float:
         if not self._injections:
@@ -100,14 +101,19 @@ class Injector:
             return False
         for index, each in self._due("lost_message", now):
             key = transfer_key(channel.key)
-            if index not in self._struck and each.core == channel.core and each.key in key:
+            if index not in self._struck and each.core in (None, channel.core) and each.key in key:
                 self._struck[index] = f"A message on {key}, of core {channel.core}, was lost in step {self._step}"
                 return True
         return False
 
     def check_alive(self, core: int, now: float) -> None:
+        """Asked whenever a core's clock moves, so it also notes the slowdowns whose time has come."""
         if not self._injections:
             return
+        for index, each in (*self._due("slow_core", now), *self._due("slow_link", now)):
+            if each.core == core:
+                subject = f"Core {core} computes" if each.kind == "slow_core" else f"The links of core {core} are"
+                self._struck.setdefault(index, f"{subject} {each.factor:g} times slower")
         for index, each in (*self._due("preempt_core", now), *self._due("preempt_host", now)):
             if each.core == core or each.host == self._tpu.devices[core].host:
                 victim = f"Core {core}" if each.kind == "preempt_core" else f"Host {each.host}"

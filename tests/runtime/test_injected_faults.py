@@ -46,8 +46,18 @@ def test_the_seed_picks_the_victim(run):
     assert len(set(victims)) > 1
 
 
-def test_a_fault_that_never_strikes_says_so(run):
-    report = run("preempt_core:step=9")
+def test_a_lost_message_without_a_core_is_one_that_is_really_sent():
+    def call_back_from_replica_0(x):
+        ask = lambda: -tpusim.outside_compilation(np.sin, -x)  # noqa: E731
+        return tpusim.cond(tpusim.replica_id() == 0, ask, lambda: x)
+
+    with tpusim.Simulator(faults=["lost_message"]) as sim, pytest.raises(tpusim.Deadlock):
+        tpusim.replicate(sim)(call_back_from_replica_0)(np.zeros(8))
+
+
+@pytest.mark.parametrize("fault", ["preempt_core:step=9", "slow_core:time=60", "slow_link:time=60"])
+def test_a_fault_that_never_strikes_says_so(run, fault):
+    report = run(fault)
     assert report.ok
     assert "Nothing happened" in messages(report)
 
