@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workloads import train
 
-ROUNDS = 15
+ROUNDS = 31
 
 with tempfile.TemporaryDirectory() as scratch:
     file = Path(scratch, "run.tpurec")

@@ -31,12 +31,15 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-def run_noting_faults(session: Session, job: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+def run_on_session(session: Session, job: Callable[..., Result], *args: object, **kwargs: object) -> Result:
     try:
-        return job(session, *args, **kwargs)
+        result = job(session, *args, **kwargs)
     except Fault as fault:
         session.note_fault(fault)
         raise
+    if recorder := session.harness.observer:
+        recorder.job_ended(result)
+    return result
 
 
 def open_engine(settings: Settings, tpu: Slice, harness: Harness) -> Engine:

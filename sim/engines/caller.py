@@ -6,7 +6,7 @@ from typing import Any
 
 from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.protocol import Cores
-from tpusim.engines import Result, run_noting_faults
+from tpusim.engines import Result, run_on_session
 from tpusim.engines.local import LocalCores
 from tpusim.harness import Harness
 from tpusim.report import Report
@@ -35,17 +35,17 @@ class CallerEngine:
             cores = cleanup.enter_context(
                 closing(estimator.open_cores(tpu)) if estimator else open_cores(settings, tpu)
             )
-            self.session = Session(settings, tpu, cores, harness)
+            self.session = Session(settings, tpu, cores, harness.for_session(settings, tpu, cores.read))
             self._cleanup = cleanup.pop_all()
 
     def call(self, job: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-        return run_noting_faults(self.session, job, *args, **kwargs)
+        return run_on_session(self.session, job, *args, **kwargs)
 
     def status(self) -> Status:
         return self.session.status()
 
     def report(self) -> Report:
-        return self.session.report()
+        return self.call(Session.report)
 
     def close(self) -> None:
         self._cleanup.close()

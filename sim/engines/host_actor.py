@@ -24,7 +24,7 @@ from tpusim.devices.actors.output import Capture, Output
 from tpusim.devices.actors.placement import Placement
 from tpusim.devices.actors.relay import Surroundings, become_host
 from tpusim.devices.faults import InputError
-from tpusim.engines import run_noting_faults
+from tpusim.engines import run_on_session
 from tpusim.engines.caller_link import Done, Handled, Link, Recorded, Stranded, WantsInput
 from tpusim.engines.ray_instance import STOP_SIGNALS
 from tpusim.harness import Harness, Track
@@ -93,7 +93,8 @@ class HostActor:
         self._capture = Capture(self._send_output, terminals)
         tpu = self._placement.packing.tpu
         self._cores = RayCores(core_options(self._settings, tpu), self._placement)
-        self._session = Session(self._settings, tpu, self._cores, Harness(tape=self if is_recorded else None))
+        harness = Harness(self if is_recorded else None).for_session(self._settings, tpu, self._cores.read)
+        self._session = Session(self._settings, tpu, self._cores, harness)
         threading.Thread(target=self._attend, daemon=True).start()
 
     def open_track(self) -> Track:
@@ -108,7 +109,7 @@ class HostActor:
         try:
             surroundings.enter()
             job, args, kwargs = cloudpickle.loads(call)
-            outcome = Outcome(run_noting_faults(self._session, job, *args, **kwargs))
+            outcome = Outcome(run_on_session(self._session, job, *args, **kwargs))
         except InputError as error:
             outcome = Outcome(None, InputError(str(error)))
         except (Fault, KeyboardInterrupt, SystemExit) as error:

@@ -35,8 +35,8 @@ _HOST_DIED = (
 
 class RayEngine:
     def __init__(self, settings: Settings, tpu: Slice, harness: Harness) -> None:
-        self._tape = harness.tape
-        self._tracks = [harness.tape.open_track()] if harness.tape else []
+        self._harness = harness
+        self._tracks = [harness.open_track()]
         self._last_report = Report(tpu=tpu.name, engine=settings.engine)
         self._ended_by: DeviceLost | InputError | None = None
         self._status = Status(0, 0.0, 0, 0)
@@ -54,7 +54,7 @@ class RayEngine:
         placement, key = self._cleanup.enter_context(placed_on_ray(settings, tpu)), secrets.token_bytes(32)
         self._host = placement.start(HostActor, 0, settings, placement, key)
         address = self._host.address.remote()
-        attached = self._host.attach.remote(bool(self._tape), frozenset(filter(os.isatty, range(3))))
+        attached = self._host.attach.remote(self._harness.is_recorded, frozenset(filter(os.isatty, range(3))))
         self._link = Link(Client(ray.get(address), authkey=key))
         self._cleanup.callback(self._link.close)
         ray.get(attached)
@@ -92,9 +92,9 @@ class RayEngine:
                 match event:
                     case Output():
                         self._printer.write(event)
-                    case Recorded() if self._tape:
+                    case Recorded():
                         while event.track >= len(self._tracks):
-                            self._tracks.append(self._tape.open_track())
+                            self._tracks.append(self._harness.open_track())
                         self._tracks[event.track](event.data, event.compress)
                     case Status():
                         self._status = event

@@ -7,8 +7,10 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tpusim.channels.faults import Fault, Finding
+from tpusim.devices.faults import InputError
 from tpusim.exploration.outcomes import Outcome
 from tpusim.exploration.schedulers import Delays, Imitation, Policy, Priorities, SteeredScheduler
 from tpusim.exploration.traces import EventId, Trace
@@ -47,26 +49,25 @@ class Explorer:
     def explore(self, record: Path | None) -> Report:
         """`record` gets the run that shows the problem or, if there is none, the usual one."""
         failing = next(filter(self._fails, self._attempts()), None)
+        if failing and failing is not self._usual and self._fails(self._attempt(self._usual.make_policy)):
+            raise InputError(
+                "Two runs in the same order gave different results, so no difference can be put down to the order. "
+                "Seed the program's random generators, and keep clocks and leftover files out of its values."
+            )
         coverage = Finding("explored", self._coverage(stopped_early=failing is not None))
         shown = self._shrink(failing) if failing else self._usual
         notes = (self._describe(shown), coverage) if failing else (coverage,)
         report = replace(shown.report, findings=(*shown.report.findings, *notes))
-        if record:
-            recorded(
-                record,
-                lambda harness: replace(self._attempt(shown.make_policy, harness).report, findings=report.findings),
-            )
-        if (
-            failing
-            and shown.report.ok
-            and (found := self._usual.outcome.first_difference(shown.outcome, self._tolerance))
-        ):
+        if report.ok and (found := self._difference(shown)):
             what, usual, other = found
             message = (
                 f"The order of host events changes {what}.\n  usual order: {usual}\n  this order:  {other}\n"
                 "  fix: order the events below with a control dependency, or make one op do the whole update."
             )
-            return with_fault(report, OrderDependent(message))
+            report = with_fault(report, OrderDependent(message))
+        if record:
+            verdict: dict[str, Any] = {"status": report.status, "findings": report.findings}
+            recorded(record, lambda harness: replace(self._attempt(shown.make_policy, harness).report, **verdict))
         return report
 
     def _attempt(self, make_policy: Callable[[], Policy], harness: Harness | None = None) -> _Attempt:
@@ -78,9 +79,13 @@ class Explorer:
         return _Attempt(make_policy, report, trace, outcome)
 
     def _fails(self, attempt: _Attempt) -> bool:
-        if not attempt.report.ok or attempt.report.exit_code:
-            return True
-        return self._usual.outcome.first_difference(attempt.outcome, self._tolerance) is not None
+        return bool(attempt.report.exit_code or self._difference(attempt))
+
+    def _difference(self, attempt: _Attempt) -> tuple[str, str, str] | None:
+        usual, other = self._usual.report.exit_code, attempt.report.exit_code
+        if usual != other:
+            return "the script's exit status", str(usual), str(other)
+        return self._usual.outcome.first_difference(attempt.outcome, self._tolerance)
 
     def _attempts(self) -> Iterator[_Attempt]:
         for attempt in self._systematic():

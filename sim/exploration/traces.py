@@ -1,5 +1,6 @@
 """The order in which one run touched shared state, and the races in it."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -7,6 +8,8 @@ from typing import NamedTuple
 
 from tpusim.channels.keys import Channel
 from tpusim.devices.host import Footprint
+
+_REPLICAS_COPY = re.compile(r"/R\d+'")
 
 
 class EventId(NamedTuple):
@@ -17,7 +20,9 @@ class EventId(NamedTuple):
     nth: int
 
     def __str__(self) -> str:
-        details = [f"for core {self.core}"] * (self.core >= 0) + [f"time {self.nth + 1}"] * (self.nth > 0)
+        # A replica's own copy of an op is named for it, and the core that last woke the host would only mislead.
+        names_core = self.core >= 0 and not _REPLICAS_COPY.search(self.place)
+        details = [f"for core {self.core}"] * names_core + [f"time {self.nth + 1}"] * (self.nth > 0)
         return f"{self.place} ({', '.join(details)})" if details else self.place
 
 

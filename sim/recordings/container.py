@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
@@ -19,11 +19,12 @@ from tpusim.devices.faults import InputError
 from tpusim.devices.protos import load_messages
 from tpusim.files import MAX_DATA_BYTES, check_writable, read_bytes
 from tpusim.harness import Harness, Track
+from tpusim.recordings.provenance import software, without_folders
 from tpusim.report import Report
 
 FORMAT = 1
 _MAGIC = int.from_bytes(b"tpusim\r\n", "little")  # The line ending shows a transfer that rewrote them.
-_CHUNK_TAG = b"\x1a"
+_CHUNK_TAG = b"\x22"
 _DEFLATED_BYTES_MAX = 1 << 24  # Larger chunks are stored raw, so a small file cannot inflate without bound.
 _VERDICT_FIELDS = ("tpu", "status", "findings", "waits", "placement", "digest", "timing_digest")
 
@@ -38,8 +39,21 @@ def _field(**fields: Any) -> bytes:
     return data
 
 
-def _checksum(chunk: Any, previous: int) -> int:
-    return zlib.crc32(chunk.data, zlib.crc32(b"%d %d" % (chunk.track, chunk.raw), previous))
+def delimited(tag: bytes, data: bytes) -> bytes:
+    """A protobuf field of bytes. What is written at every step is framed by hand, which takes a tenth of the time."""
+    return tag + _varint(len(data)) + data
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+
+
+def _head(size: int) -> bytes:
+    return _field(magic=_MAGIC, format=FORMAT, size=size)
+
+
+def _checksum(track: int, raw: bool, data: bytes, previous: int) -> int:
+    return zlib.crc32(data, zlib.crc32(b"%d %d" % (track, raw), previous))
 
 
 class RecordingWriter:
@@ -57,9 +71,15 @@ class RecordingWriter:
         return partial(self._write_chunk, next(self._tracks))
 
     def finish(self, report: Report) -> None:
-        verdict = json.dumps({name: value for name, value in report.to_json().items() if name in _VERDICT_FIELDS})
+        findings = tuple(replace(each, message=without_folders(each.message)) for each in report.findings)
+        waits = tuple(replace(each, place=without_folders(each.place)) for each in report.waits)
+        fields = replace(report, findings=findings, waits=waits, time_by_place=(), devices=()).to_json()
+        verdict = json.dumps({name: fields[name] for name in _VERDICT_FIELDS})
         self.open_track()(messages().Records(records=[{"verdict": {"report": verdict}}]).SerializeToString(), True)
-        self._write(_field(end=_MAGIC))
+        if self._file and self._file.seekable():
+            size = self._file.tell()
+            self._file.seek(0)
+            self._write(_head(size))
 
     def close(self) -> None:
         if self._file:
@@ -70,16 +90,15 @@ class RecordingWriter:
         raw = not compress or len(data) > _DEFLATED_BYTES_MAX
         if not raw:
             data = self._deflate.compress(data) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
-        recording = messages().Recording()
-        chunk = recording.chunks.add(track=track, data=data, raw=raw)
-        chunk.checksum = self._checksum = _checksum(chunk, self._checksum)
-        self._write(recording.SerializeToString())
+        self._checksum = _checksum(track, raw, data, self._checksum)
+        fields = b"\x08" + _varint(track) if track else b"", delimited(b"\x12", data), b"\x18\x01" * raw, b"\x25"
+        self._write(delimited(_CHUNK_TAG, b"".join((*fields, self._checksum.to_bytes(4, "little")))))
 
     def _write(self, data: bytes) -> None:
         try:
             if self._file is None:
                 self._file = self._path.open("wb")
-                self._file.write(_field(magic=_MAGIC, format=FORMAT))
+                self._file.write(_head(0))
             self._file.write(data)
             self._file.flush()
         except OSError as error:
@@ -98,6 +117,17 @@ class Recording:
     name: str
     tracks: list[Any] = field(default_factory=list)  # Records, each starting with a header.
     verdict: dict[str, Any] | None = None  # None if the run was killed.
+
+    @property
+    def software(self) -> str:
+        return str(self.tracks[0].records[0].header.software) if self.tracks else ""
+
+    def unusable(self, how: str) -> InputError:
+        """Its checksums hold, so a release that can do more than this one is as likely as damage."""
+        error = damaged(self.name, how.rstrip("."))
+        if self.software.partition(",")[0] in ("", software().partition(",")[0]):
+            return error
+        return InputError(f"{error} Or it needs the release that made it: {self.software}.")
 
     @property
     def tpu(self) -> str:
@@ -132,6 +162,8 @@ def parse_recording(data: bytes, name: str) -> Recording:
         raise
     except (zlib.error, DecodeError, ValueError, KeyError, TypeError):
         raise damaged(name, "a chunk cannot be decoded") from None
+    except MemoryError:
+        raise InputError(f"Cannot read {name}: it does not fit in this machine's memory.") from None
     if not recording.tracks and not recording.verdict:
         raise InputError(f"{name} is cut off before its first event.")
     return recording
@@ -142,26 +174,35 @@ def damaged(name: str, how: str) -> InputError:
 
 
 def _chunks(data: bytes, name: str) -> Iterator[Any]:
-    magic, end = _field(magic=_MAGIC), _field(end=_MAGIC)
-    if not data.startswith(magic):
-        hint = " Its line endings were rewritten: mark it as binary." if data.startswith(magic[:-2]) else ""
-        raise InputError(f"{name} is {'not a tpusim recording' if data else 'empty'}.{hint}")
-    stream = io.BytesIO(data)
-    if (version := messages().Recording.FromString(stream.read(len(magic) + 2)).format) > FORMAT:
-        raise InputError(f"{name} has recording format {version}, and this tpusim reads up to {FORMAT}. Upgrade it.")
-    is_complete, checksum = data.endswith(end), 0
-    stop = len(data) - len(end) * is_complete
-    while (offset := stream.tell()) < stop:
-        if end.startswith(data[offset : offset + len(end)]) and len(data) - offset < len(end):
-            return  # Killed while it wrote the end.
+    size, stream, checksum = _declared_size(data, name), io.BytesIO(data), 0
+    if size not in (0, len(data)):
+        raise damaged(name, f"it was written with {size:,} bytes, and now has {len(data):,}")
+    stream.seek(len(_head(0)))
+    while (offset := stream.tell()) < len(data):
         if stream.read(1) != _CHUNK_TAG:
             raise damaged(name, f"no chunk starts at byte {offset}")
         try:
             chunk = parse_length_prefixed(messages().Chunk, stream)
         except (ValueError, DecodeError, OverflowError):
             chunk = None
-        if chunk is None and not is_complete and stream.tell() == len(data):
+        if chunk is None and not size and stream.tell() == len(data):
             return  # Killed while it wrote this chunk.
-        if chunk is None or chunk.checksum != (checksum := _checksum(chunk, checksum)):
+        if chunk is None or chunk.checksum != (checksum := _checksum(chunk.track, chunk.raw, chunk.data, checksum)):
             raise damaged(name, f"the checksum of the chunk at byte {offset} is wrong")
         yield chunk
+
+
+def _declared_size(data: bytes, name: str) -> int:
+    magic = _field(magic=_MAGIC)
+    if not data.startswith(magic):
+        hint = " Its line endings were rewritten: mark it as binary." if data.startswith(magic[:-2]) else ""
+        raise InputError(f"{name} is {'not a tpusim recording' if data else 'empty'}.{hint}")
+    with suppress(DecodeError):
+        if (version := messages().Recording.FromString(data[: len(magic) + 2]).format) > FORMAT:
+            raise InputError(
+                f"{name} has recording format {version}, and this tpusim reads up to {FORMAT}. Upgrade it."
+            )
+        size: int = messages().Recording.FromString(data[: len(_head(0))]).size
+        if data.startswith(_head(size)):
+            return size
+    raise damaged(name, "its first bytes are cut off or wrong")

@@ -1,7 +1,7 @@
 """Records as bytes. Steps repeat their records exactly, so each is serialized once; joined, they form one message."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -11,24 +11,12 @@ from tpusim.recordings.samples import encode_type
 
 _REMEMBERED = 4096
 
-
-class Small(NamedTuple):
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-
-class Blob(NamedTuple):
-    blob: int
-    stays: bool = False
-
-
-class Earlier(NamedTuple):
-    launches_ago: int
-    participant: int
-    position: int
-
-
-Value: TypeAlias = Small | Blob | Earlier
+# Plain tuples, which are several times quicker to make than named ones.
+Value: TypeAlias = (
+    tuple[Literal["small"], np.dtype[Any], tuple[int, ...]]
+    | tuple[Literal["blob", "stays"], int]
+    | tuple[Literal["result"], int, int, int]
+)
 Assigned: TypeAlias = tuple[int, int, tuple[Value, ...], frozenset[int], frozenset[int]]
 Sampled: TypeAlias = tuple[np.dtype[Any], tuple[int, ...], bool] | None  # Type, and whether it is whole.
 
@@ -39,11 +27,11 @@ def record(**kind: Any) -> bytes:
 
 
 def _value(value: Value) -> dict[str, Any]:
-    if isinstance(value, Small):
-        return {"small": encode_type(ArrayType(*value))}
-    if isinstance(value, Blob):
-        return value._asdict()
-    return {"result": {"launches_ago": value.launches_ago, "participant": value.participant, "index": value.position}}
+    if value[0] == "small":
+        return {"small": encode_type(ArrayType(*value[1:]))}
+    if value[0] == "result":
+        return {"result": dict(zip(("launches_ago", "participant", "index"), value[1:], strict=True))}
+    return {"blob": value[1], "stays": value[0] == "stays"}
 
 
 @lru_cache(64)  # A pod's launch is large.

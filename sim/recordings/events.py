@@ -13,10 +13,10 @@ from tpusim.devices.faults import InputError
 from tpusim.devices.hardware.chips import Chip, builtin_chip, chip_names, custom_chip
 from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.hlo.types import Array
+from tpusim.devices.injection import parse_injection
 from tpusim.devices.observations import RESULTS
-from tpusim.recordings.container import Recording, damaged
-from tpusim.recordings.recorder import CHECK_BYTES
-from tpusim.recordings.samples import SUMMARY_BYTES, Sample, decode_array, decode_type
+from tpusim.recordings.container import Recording
+from tpusim.recordings.samples import CHECK_BYTES, SUMMARY_BYTES, Sample, decode_array, decode_type
 from tpusim.settings import Settings
 
 _CHIPS_MAX = 1 << 16
@@ -92,6 +92,8 @@ class Track:
         self.settings = Settings(
             header.tpu, precision=header.precision, seed=header.seed, faults=tuple(header.faults), max_iterations=limit
         )
+        for text in self.settings.faults:
+            parse_injection(text, self.tpu)
         self.programs: list[Any] = []
         self.blobs: list[Array] = []
         self._names: list[str] = []
@@ -171,9 +173,9 @@ def read_tracks(recording: Recording) -> list[Track]:
     try:
         return [Track(track) for track in recording.tracks]
     except InputError as error:
-        raise damaged(recording.name, str(error).rstrip(".")) from None
+        raise recording.unusable(str(error)) from None
     except (LookupError, ValueError, TypeError, AttributeError, OverflowError):
-        raise damaged(recording.name, "its records do not fit together") from None
+        raise recording.unusable("its records do not fit together") from None
 
 
 def _slice(header: Any) -> Slice:

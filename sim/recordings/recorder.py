@@ -1,40 +1,33 @@
 """Writing down all that the host gives the cores, and enough of what they give back to check it."""
 
 import json
+import struct
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from tpusim.channels.faults import Fault
 from tpusim.channels.messages import Message
 from tpusim.devices.cost import MODEL_VERSION
 from tpusim.devices.executable import Executable
+from tpusim.devices.faults import InputError
 from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.hashing import hash_arrays
-from tpusim.devices.hlo.types import Array
-from tpusim.devices.hlo.writer import serialize_module
+from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.devices.host import Launch
 from tpusim.devices.mirrors import Mirror
-from tpusim.devices.observations import RESULTS, Observation
-from tpusim.harness import Track
-from tpusim.recordings.container import messages
-from tpusim.recordings.encoding import (
-    Blob,
-    Earlier,
-    Sampled,
-    Small,
-    Value,
-    launch_record,
-    put_record,
-    record,
-    seen_record,
-)
-from tpusim.recordings.samples import encode_array, summarize
+from tpusim.devices.observations import Observation
+from tpusim.harness import ReadBuffers, Track
+from tpusim.recordings.container import delimited
+from tpusim.recordings.encoding import Sampled, Value, launch_record, put_record, record, seen_record
+from tpusim.recordings.provenance import portable_module, software, without_folders
+from tpusim.recordings.samples import CHECK_BYTES, OUTPUTS, encode_array, summarize, with_kept
 from tpusim.settings import Settings
 
-CHECK_BYTES = 2  # They only locate a difference. The run's full digest is what proves that there is none.
 _INLINE_BYTES_MAX = 64
-_COMPRESSED_BLOB_BYTES_MAX = 1 << 14  # Weights hardly compress, and trying is slow.
+_BLOB_BYTES_MAX = (1 << 31) - (1 << 20)  # It has to fit in one protobuf.
+_COMPRESSED_BLOBS_BYTES_MAX = 1 << 14  # Weights hardly compress, and trying is slow.
+_WAITING_BLOBS_BYTES_MAX = 1 << 20
 _RECORDS_PER_CHUNK = 256
 _RECORDED_CHOICES = ("executor", "precision", "seed", "faults", "max_iterations")
 # Most differences show at once, so what a place first gives is kept whole, up to this much in a run.
@@ -43,130 +36,169 @@ _ALWAYS_WHOLE_BYTES_MAX = 8  # Losses and counters.
 _SUMMARY_PERIOD = 16  # A place's first arrays are each summarised, and then one in this many.
 
 
+@dataclass(slots=True)
+class _Stream:
+    """What one core gives from one place. Its record seldom changes, so the latest is kept."""
+
+    head: tuple[int, int, int]
+    count: int = -1
+    sampled: list[Sampled] | None = None
+    record: bytes = b""
+
+
+class _Names(dict[str, int]):
+    """Numbers each name, and records it, at its first use."""
+
+    def __init__(self, records: list[bytes]) -> None:
+        self._records = records
+
+    def __missing__(self, name: str) -> int:
+        self._records.append(record(name=without_folders(name)))
+        return self.setdefault(name, len(self))
+
+
 class Recorder:
     """Nothing is written before the first step, so bad input leaves an old recording alone."""
 
-    def __init__(self, track: Track, settings: Settings, tpu: Slice) -> None:
-        self._track = track
+    def __init__(self, track: Track, settings: Settings, tpu: Slice, read: ReadBuffers) -> None:
+        self._track, self._read = track, read
         self._records: list[bytes] = []
         self._literals: list[bytes] = []
         self._times: list[float] = []
-        self._names: dict[str, int] = {}
+        self._names = _Names(self._records)
         self._programs: dict[Executable, int] = {}
         self._blobs: dict[bytes, int] = {}
-        self._sources: WeakKeyDictionary[Mirror, tuple[int, int, int] | Blob] = WeakKeyDictionary()
-        self._counts: dict[tuple[str, int, str], int] = {}
+        self._waiting_blobs = bytearray()
+        self._sources: WeakKeyDictionary[Mirror, tuple[int, int, int] | int] = WeakKeyDictionary()
+        self._streams: dict[tuple[str, int, str], _Stream] = {}
         self._whole_bytes_left = _WHOLE_BYTES_MAX
         self._scope = 0
-        constants = {name: value for name, value in asdict(tpu.chip).items() if name not in ("name", "sources")}
+        constants = {name: value for name, (value, _) in tpu.chip.figures.items()}
         header = {"tpu": tpu.name, "chip": tpu.chip.name, "grid": tpu.grid, "chip_constants": json.dumps(constants)}
         choices = {name: getattr(settings, name) for name in _RECORDED_CHOICES}
-        self._records.append(record(header=header | choices | {"cost_model": MODEL_VERSION}))
+        self._header = record(header=header | choices | {"cost_model": MODEL_VERSION, "software": software()})
 
     def launched(self, number: int, launch: Launch) -> None:
         known = len(self._programs), len(self._blobs)
-        assigned = tuple(
-            (
-                each.core,
-                self._program(each.executable),
-                tuple([self._argument(argument, number) for argument in each.arguments]),
-                each.kept,
-                each.returned,
-            )
-            for each in launch.assignments
-        )
+        assigned = []
+        for each in launch.assignments:
+            values = [
+                self._resident(argument, number) if isinstance(argument, Mirror) else self._value(argument)
+                for argument in each.arguments
+            ]
+            assigned.append((each.core, self._program(each.executable), tuple(values), each.kept, each.returned))
+        step, self._scope = launch.scope - self._scope, launch.scope
         self._times.append(launch.at.seconds)
-        self._add(launch_record(assigned, self._scope_step(launch.scope), self._name(launch.place), launch.is_sparse))
+        self._records.append(launch_record(tuple(assigned), step, self._names[launch.place], launch.is_sparse))
         if known != (len(self._programs), len(self._blobs)):
             self._flush()  # If this launch gets the run killed, the file should hold it.
 
     def host_sent(self, message: Message, at: float, observation: Observation) -> None:
-        channel, values = message.channel, tuple(map(self._value, message.arrays))
-        scope_step = 0 if channel.is_feed else self._scope_step(channel.scope)
+        channel, arrays, _, sender = message
+        values, step = tuple(map(self._value, arrays)), 0
+        if channel.scope != self._scope and not channel.is_feed:
+            step, self._scope = channel.scope - self._scope, channel.scope
         self._times.append(at)
-        self._add(put_record(self._name(channel.key), channel.core, scope_step, self._name(message.sender), values))
-
-    def core_sent(self, observation: Observation) -> None:
-        key, core, digest, seconds, arrays, place = observation
-        count = self._counts[key, core, place] = self._counts.get((key, core, place), -1) + 1
-        self._literals.append(digest[:CHECK_BYTES])
-        sampled = tuple([self._sample(array, count) for array in arrays])
-        if key == RESULTS:
-            self._times.append(seconds)
-        self._add(seen_record(self._name(key), core, self._name(place), sampled))
-
-    def core_finished(self, number: int, participant: int, results: Sequence[Mirror], seen: Observation) -> None:
-        for index, mirror in enumerate(results):
-            self._sources[mirror] = number, participant, index
-        self.core_sent(seen)
-
-    def run_ended(self, fault: Fault | None, raised_by_core: bool) -> None:
-        if fault:
-            self._add(record(abort={"status": fault.status, "raised_by_core": raised_by_core}))
-        self._flush()
-
-    def _sample(self, array: Array | None, count: int) -> Sampled:
-        """Keep an array whole, its summary, or neither. Its place gave `count` before it."""
-        if array is None:
-            return None
-        whole = array.nbytes <= _ALWAYS_WHOLE_BYTES_MAX
-        if not whole and count == 0 and array.nbytes <= self._whole_bytes_left:
-            whole, self._whole_bytes_left = True, self._whole_bytes_left - array.nbytes
-        if not whole and count >= _SUMMARY_PERIOD and count % _SUMMARY_PERIOD:
-            return None
-        self._literals.append(array.tobytes() if whole else summarize(array))
-        return array.dtype, array.shape, whole
-
-    def _argument(self, argument: Array | Mirror, number: int) -> Value:
-        if not isinstance(argument, Mirror):
-            return self._value(argument)
-        if (source := self._sources.get(argument)) is None:
-            assert argument.value is not None, "only a core's result can lack its value"
-            source = self._sources[argument] = Blob(self._blob(argument.value), stays=True)
-        return source if isinstance(source, Blob) else Earlier(number - source[0], source[1], source[2])
-
-    def _value(self, array: Array) -> Value:
-        if array.nbytes > _INLINE_BYTES_MAX or array.dtype.hasobject:
-            return Blob(self._blob(array))
-        self._literals.append(array.tobytes())
-        return Small(array.dtype, array.shape)
-
-    def _blob(self, array: Array) -> int:
-        digest = hash_arrays([array])
-        if digest not in self._blobs:
-            self._blobs[digest] = len(self._blobs)
-            if array.nbytes > _COMPRESSED_BLOB_BYTES_MAX:
-                self._flush()
-                self._track(record(blob=encode_array(array)), False)
-            else:
-                self._records.append(record(blob=encode_array(array)))
-        return self._blobs[digest]
-
-    def _program(self, executable: Executable) -> int:
-        if executable not in self._programs:
-            self._programs[executable] = len(self._programs)
-            uses_xla = any(stretch.executor == "xla" for stretch in executable.stretches)
-            program = {"module": serialize_module(executable.module), "lockstep": executable.lockstep}
-            self._records.append(record(program=program | executable.grid._asdict() | {"uses_xla": uses_xla}))
-        return self._programs[executable]
-
-    def _name(self, name: str) -> int:
-        if name not in self._names:
-            self._names[name] = len(self._names)
-            self._records.append(record(name=name))
-        return self._names[name]
-
-    def _scope_step(self, scope: int) -> int:
-        step, self._scope = scope - self._scope, scope
-        return step
-
-    def _add(self, event: bytes) -> None:
-        self._records.append(event)
+        self._records.append(put_record(self._names[channel.key], channel.core, step, self._names[sender], values))
         if len(self._records) >= _RECORDS_PER_CHUNK:
             self._flush()
 
+    def core_sent(self, observation: Observation, kept: Sequence[Mirror] = ()) -> None:
+        key, core, digest, _, arrays, place = observation
+        if (stream := self._streams.get((key, core, place))) is None:
+            stream = self._streams[key, core, place] = _Stream((self._names[key], core, self._names[place]))
+        count = stream.count = stream.count + 1
+        is_due = count < _SUMMARY_PERIOD or not count % _SUMMARY_PERIOD
+        if kept and is_due:
+            arrays = with_kept(arrays, kept, core, self._read)
+        literals = self._literals
+        literals.append(digest[:CHECK_BYTES])
+        sampled: list[Sampled] = []
+        for array in arrays:
+            if array is None or not (is_due or array.nbytes <= _ALWAYS_WHOLE_BYTES_MAX):
+                sampled.append(None)
+                continue
+            whole = array.nbytes <= _ALWAYS_WHOLE_BYTES_MAX or (count == 0 and self._has_room_for(array))
+            whole = whole and not array.dtype.hasobject
+            literals.append(array.tobytes() if whole else summarize(array))
+            sampled.append((array.dtype, array.shape, whole))
+        if sampled != stream.sampled:
+            stream.sampled, stream.record = sampled, seen_record(*stream.head, tuple(sampled))
+        self._records.append(stream.record)
+        if len(self._records) >= _RECORDS_PER_CHUNK:
+            self._flush()
+
+    def core_finished(self, number: int, participant: int, results: Sequence[Mirror], seen: Observation) -> None:
+        for index, mirror in enumerate(results):
+            if mirror.buffers:
+                self._sources[mirror] = number, participant, index
+        self._times.append(seen.seconds)
+        self.core_sent(seen, () if participant else results)  # Weights are mostly alike on all cores.
+
+    def run_ended(self, fault: Fault | None, raised_by_core: bool) -> None:
+        if fault:
+            self._records.append(record(abort={"status": fault.status, "raised_by_core": raised_by_core}))
+        self._flush()
+
+    def job_ended(self, result: object) -> None:
+        """Outputs may have been computed on the host, where no core saw them. A replay has no use for them, so they
+        can wait for the next step's write, or for the job that makes the report."""
+        arrays = list(result.values()) if isinstance(result, dict) else result
+        if isinstance(arrays, list) and arrays:
+            place = f"{len(arrays)} like {arrays[0].shape}"  # Enough to sample a step and a final reading apart.
+            self.core_sent(Observation(OUTPUTS, 0, hash_arrays(arrays), 0.0, arrays, place))
+        else:
+            self._flush()
+
+    def _has_room_for(self, array: Array) -> bool:
+        if fits := array.nbytes <= self._whole_bytes_left:
+            self._whole_bytes_left -= array.nbytes
+        return fits
+
+    def _resident(self, mirror: Mirror, number: int) -> Value:
+        if (source := self._sources.get(mirror)) is None:
+            assert mirror.value is not None, "only a core's result can lack its value"
+            source = self._sources[mirror] = self._blob(mirror.value)
+        return ("stays", source) if isinstance(source, int) else ("result", number - source[0], source[1], source[2])
+
+    def _value(self, array: Array) -> Value:
+        if array.nbytes > _INLINE_BYTES_MAX or array.dtype.hasobject:
+            return "blob", self._blob(array)
+        self._literals.append(array.tobytes())
+        return "small", array.dtype, array.shape
+
+    def _blob(self, array: Array) -> int:
+        digest = hash_arrays((array,))
+        if (number := self._blobs.get(digest)) is None:
+            if array.nbytes > _BLOB_BYTES_MAX:
+                raise InputError(f"Cannot record {ArrayType.of(array)}: an array must be under 2 GiB. Split it.")
+            number = self._blobs[digest] = len(self._blobs)
+            self._waiting_blobs += record(blob=encode_array(array))
+            if len(self._waiting_blobs) > _WAITING_BLOBS_BYTES_MAX:
+                self._write_blobs()
+        return number
+
+    def _program(self, executable: Executable) -> int:
+        if (number := self._programs.get(executable)) is None:
+            number = self._programs[executable] = len(self._programs)
+            uses_xla = any(stretch.executor == "xla" for stretch in executable.stretches)
+            program = {"module": portable_module(executable.module), "lockstep": executable.lockstep}
+            self._records.append(record(program=program | executable.grid._asdict() | {"uses_xla": uses_xla}))
+        return number
+
+    def _write_blobs(self) -> None:
+        data, self._waiting_blobs = bytes(self._waiting_blobs), bytearray()
+        self._write(data, len(data) <= _COMPRESSED_BLOBS_BYTES_MAX)
+
     def _flush(self) -> None:
+        if self._waiting_blobs:
+            self._write_blobs()
         if self._records:
-            columns = messages().Records(literals=b"".join(self._literals), times=self._times).SerializeToString()
-            self._track(b"".join((*self._records, columns)), True)
-            self._records, self._literals, self._times = [], [], []
+            times = struct.pack(f"<{len(self._times)}d", *self._times)
+            self._records += delimited(b"\x12", b"".join(self._literals)), delimited(b"\x1a", times)
+            self._write(b"".join(self._records), True)
+            del self._records[:], self._literals[:], self._times[:]
+
+    def _write(self, data: bytes, compress: bool) -> None:
+        self._track(self._header + data, compress)
+        self._header = b""

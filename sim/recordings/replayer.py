@@ -29,10 +29,10 @@ from tpusim.devices.scheduler import Scheduler
 from tpusim.devices.timeline import TimelineBuilder
 from tpusim.engines.caller import open_cores
 from tpusim.recordings.comparison import Comparison, Diverged
-from tpusim.recordings.container import Recording, damaged
+from tpusim.recordings.container import Recording
 from tpusim.recordings.events import Aborted, Assigned, Launched, Resident, ResultOf, Seen, Sent, Track, read_tracks
-from tpusim.recordings.recorder import CHECK_BYTES
-from tpusim.recordings.samples import Sample
+from tpusim.recordings.provenance import software
+from tpusim.recordings.samples import CHECK_BYTES, OUTPUTS, Sample, with_kept
 from tpusim.report import Report, ledger_report, merge, with_fault
 from tpusim.settings import Settings
 
@@ -61,7 +61,7 @@ class _Replayer:
         self._dispatcher = Dispatcher(track.tpu, cores, self._scheduler, self._ledger, injector, self, self._arrived)
         self._executable: Callable[[int], Executable] = cache(self._compile)
         self._executables: list[Executable] = []
-        self._unmatched: dict[tuple[str, int], deque[Observation]] = defaultdict(deque)
+        self._unmatched: dict[tuple[str, int], deque[tuple[Observation, Sequence[Mirror]]]] = defaultdict(deque)
         self._core_fault: Fault | None = None
         self._mirrors: dict[Resident | ResultOf, Mirror] = {}
         launches = (event for event in track.events if isinstance(event, Launched))
@@ -77,7 +77,8 @@ class _Replayer:
                 self._dispatcher.send(event.channel, event.arrays, event.at, event.place)
                 self._dispatcher.wake(event.channel.core)
             elif isinstance(event, Seen):
-                self._match(event)
+                if event.key != OUTPUTS:
+                    self._match(event)
             else:
                 self._abort(event)
 
@@ -95,13 +96,13 @@ class _Replayer:
     def host_sent(self, message: Message, at: float, observation: Observation) -> None:
         self._digests.add(observation)
 
-    def core_sent(self, observation: Observation) -> None:
-        self._unmatched[observation.key, observation.core].append(observation)
+    def core_sent(self, observation: Observation, results: Sequence[Mirror] = ()) -> None:
+        self._unmatched[observation.key, observation.core].append((observation, results))
 
     def core_finished(self, number: int, participant: int, results: Sequence[Mirror], seen: Observation) -> None:
         sources = (ResultOf(number, participant, index) for index in range(len(results)))
         self._mirrors.update(each for each in zip(sources, results, strict=True) if self._uses[each[0]])
-        self.core_sent(seen)
+        self.core_sent(seen, results)
 
     def run_ended(self, fault: Fault | None, raised_by_core: bool) -> None:
         return None
@@ -166,8 +167,13 @@ class _Replayer:
             pass
         if not stream and self._core_fault:
             raise self._comparison.fault(recorded, step, "the event", "it happens", str(self._core_fault))
-        self._comparison.check(recorded, _as_seen(stream[0]) if stream else None, step)
-        observation = stream.popleft()
+        if not stream:
+            raise self._comparison.missing(recorded, step)
+        observation, results = stream.popleft()
+        if results and any(recorded.samples) and not observation.digest.startswith(recorded.check):
+            arrays = with_kept(observation.arrays, results, observation.core, self._cores.read)
+            observation = observation._replace(arrays=arrays)
+        self._comparison.check(recorded, _as_seen(observation), step)
         self._digests.add(observation)
         if self.compares_times and recorded.key == RESULTS and recorded.at != observation.seconds:
             times = f"{recorded.at!r} s", f"{observation.seconds!r} s"
@@ -185,7 +191,7 @@ class _Replayer:
             while not any(self._unmatched.values()) and self._step():
                 pass
             for stream in filter(None, self._unmatched.values()):
-                raise self._comparison.unexpected(_as_seen(stream[0]), step)
+                raise self._comparison.unexpected(_as_seen(stream[0][0]), step)
         self._scheduler.clear()
         self._dispatcher.abort()
         self._unmatched.clear()
@@ -214,7 +220,7 @@ def replay_recording(recording: Recording, choices: Settings, executor: str | No
         notes.append(
             Finding("other_cost_model", "It was recorded under another cost model, so times are not compared.")
         )
-    comparison = Comparison("recorded", "replayed", tolerance or 0.0)
+    comparison = Comparison("recorded", "replayed", tolerance or 0.0, (recording.software, software()))
     reports, fault, compares_times = [], None, True
     for track in tracks:
         settings = choices.override(seed=track.settings.seed, max_iterations=track.settings.max_iterations)
@@ -225,11 +231,11 @@ def replay_recording(recording: Recording, choices: Settings, executor: str | No
             except Fault as found:
                 fault = fault or found
             except InputError as error:
-                raise damaged(recording.name, str(error).rstrip(".")) from None
+                raise recording.unusable(str(error)) from None
             reports.append(replayer.report(choices.engine))
             compares_times &= replayer.compares_times
     report = merge(reports or [Report(tpu=recording.tpu, engine=choices.engine)])
-    report = replace(report, findings=(*notes, *report.findings))
+    report = replace(report, findings=(*notes, *comparison.notes(), *report.findings))
     if fault:
         return with_fault(report, fault)
     return _with_verdict(report, recording, comparison, compares_times)
@@ -256,4 +262,4 @@ def _with_verdict(report: Report, recording: Recording, comparison: Comparison, 
     except Diverged as diverged:
         return with_fault(report, diverged)
     except (KeyError, TypeError):
-        raise damaged(recording.name, "its verdict cannot be read") from None
+        raise recording.unusable("its verdict cannot be read") from None

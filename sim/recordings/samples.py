@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,11 @@ import numpy as np
 
 from tpusim.devices.hlo.elements import DTYPES, ELEMENT_NAMES, kind
 from tpusim.devices.hlo.types import Array, ArrayType
+from tpusim.devices.mirrors import Mirror
+from tpusim.harness import ReadBuffers
 
+OUTPUTS = "host outputs"  # Stands in for the key of what a step gave its caller.
+CHECK_BYTES = 2  # They only locate a difference. The run's full digest is what proves that there is none.
 SUMMARY_BYTES = 6
 _SUMMARY_ELEMENTS = 1024
 _SUMMARY_PRECISION = 2**-14  # Twice the rounding of a summary's figures.
@@ -35,15 +40,25 @@ def decode_array(proto: Any) -> Array:
     return flat.reshape(type_.shape)
 
 
+def with_kept(
+    arrays: Sequence[Array | None], results: Sequence[Mirror], core: int, read: ReadBuffers
+) -> list[Array | None]:
+    """A core's results, with those that did not come to the host fetched too."""
+    kept = {i: each.buffers[core].handle for i, each in enumerate(results) if arrays[i] is None and each.buffers}
+    values = dict(zip(kept, read(core, list(kept.values())), strict=True)) if kept else {}
+    return [values.get(index, array) for index, array in enumerate(arrays)]
+
+
+@np.errstate(all="ignore")
 def summarize(array: Array) -> bytes:
     """The mean and root mean square of evenly spaced elements. The cost does not grow with the array."""
     if array.dtype.hasobject or not array.size:
         return bytes(SUMMARY_BYTES)
-    picked = array.flat[:: (array.size // _SUMMARY_ELEMENTS) | 1]  # An odd stride visits every column of most shapes.
+    stride = (array.size // _SUMMARY_ELEMENTS) | 1  # An odd one visits every column of most shapes.
+    picked = array.ravel()[::stride] if array.flags.c_contiguous else array.flat[::stride]
     values = (picked.real + picked.imag if array.dtype.kind == "c" else picked).astype(np.float64)
-    with np.errstate(all="ignore"):
-        figures = np.array([values.sum() / values.size, math.sqrt(np.square(values).sum() / values.size)], "<f4")
-    data = figures.tobytes()
+    figures = np.add.reduce(values) / values.size, math.sqrt(values.dot(values) / values.size)
+    data = np.array(figures, "<f4").tobytes()
     return data[1:4] + data[5:]
 
 
@@ -91,4 +106,4 @@ def _element_difference(old: Array, new: Array, tolerance: float) -> tuple[str, 
         return None
     index = np.unravel_index(np.argmax(differs), old.shape)
     where = f"element {list(map(int, index))} of {ArrayType.of(old)} ({differs.sum()} of {old.size} differ)"
-    return where if old.ndim else f"the {old.dtype.name}", str(old[index]), str(new[index])
+    return where if old.ndim else f"the {old.dtype.name} value", str(old[index]), str(new[index])

@@ -111,7 +111,7 @@ def test_a_planted_bug_is_found_shrunk_and_replays(tmp_path, bug, status, change
     assert (report.status, report.exit_code) == (status, 1)
     assert f"It takes {changes} change" in messages(report)
     again = tpusim.replay(tmp_path / "found.tpurec")
-    assert (again.status, again.digest) == ("ok" if status == "order_dependent" else status, report.digest)
+    assert (again.status, again.digest) == (status, report.digest)
 
 
 def test_the_schedule_names_just_the_events_that_matter(tmp_path):
@@ -184,6 +184,29 @@ def test_a_callback_that_counts_its_calls_depends_on_the_order(tmp_path):
     assert done.returncode == 1
     assert done.stdout.startswith("order_dependent")
     assert "printed" not in done.stdout
+
+
+def test_a_script_that_varies_by_itself_is_not_blamed_on_the_order(tmp_path):
+    body = """
+        with tpusim.Simulator() as sim:
+            step = tpusim.replicate(sim, replicas=2)(lambda x: -tpusim.outside_compilation(np.sort, -x, returns=x))
+            step(np.random.default_rng().normal(size=(2, 3)))
+    """
+    with pytest.raises(tpusim.InputError, match="Two runs in the same order"):
+        tpusim.explore(script(tmp_path, body))
+
+
+def test_an_exit_status_that_depends_on_the_order_is_found(tmp_path):
+    body = """
+        log = []
+        with tpusim.Simulator() as sim:
+            note = lambda x: tpusim.outside_compilation(lambda x: log.append(float(x)), -x, returns=())
+            tpusim.replicate(sim, replicas=2)(note)(np.arange(2.0))
+        raise SystemExit(0 if log == [0, -1] else 3)
+    """
+    report = tpusim.explore(script(tmp_path, body))
+    assert report.status == "order_dependent"
+    assert "the script's exit status" in messages(report)
 
 
 def test_a_failure_in_the_usual_order_is_said_to_be_one():

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -10,12 +13,12 @@ SUITE = """
 import numpy as np, pytest, tpusim
 
 @pytest.mark.tpu("v5e-4")
-def test_step(tpu, golden):
+def test_step(tpu, tpu_golden):
     tpusim.replicate(tpu)(lambda x: tpusim.cross_replica_sum(x * {factor}))(np.arange(4.0))
-    assert golden.check(tpu).tpu == "v5e-4"
+    assert tpu_golden.check(tpu).tpu == "v5e-4"
 
-def test_program(golden):
-    assert golden.check("deadlock").status == "deadlock"
+def test_program(tpu_golden):
+    assert tpu_golden.check("deadlock").status == "deadlock"
 """
 
 
@@ -32,6 +35,27 @@ def test_goldens_are_made_on_request_and_then_guard_the_values(pytester):
     changed = run(3.5)
     changed.assert_outcomes(passed=1, failed=1)
     changed.stdout.fnmatch_lines(["*core 0's results*", "*: *12.0", "*: *21.0"])
+
+
+def test_each_test_has_a_golden_of_its_own_and_mistakes_are_named(pytester):
+    suite = """
+        import numpy as np, pytest, tpusim
+
+        @pytest.mark.parametrize("sign", ["+", "*", "x" * 300])
+        def test_sign(tpu, tpu_golden, sign):
+            tpusim.replicate(tpu)(lambda x: x + ord(sign[0]))(np.zeros(8))
+            tpu_golden.check(tpu)
+
+        def test_own_simulator(tpu_golden):
+            tpu_golden.check(tpusim.Simulator())
+    """
+    pytester.makepyfile(test_model=suite)
+    pytester.runpytest_subprocess("-p", "no:hypothesispytest", "--tpusim-update")
+    first, _, _ = (pytester.path / "goldens/test_model").iterdir()
+    first.write_bytes(first.read_bytes()[:-1])
+    result = pytester.runpytest_subprocess("-p", "no:hypothesispytest")
+    result.assert_outcomes(passed=2, failed=2)
+    result.stdout.fnmatch_lines(["*tpurec is damaged*", "*--tpusim-update*", "*Only the `tpu` fixture*"])
 
 
 @pytest.mark.tpu("v3-8")
@@ -51,6 +75,13 @@ def test_each_budget_holds_at_its_limit_and_fails_below(tpu):
     for name, limit in used.items():
         with pytest.raises(AssertionError, match=f"{name} is"):
             assert_within(report, **{name: 0.99 * limit})
+    with pytest.raises(AssertionError, match="step_seconds is"):
+        assert_within(report, step_seconds=used["step_seconds"], steps=2)
+
+
+def test_loading_the_plugin_costs_other_projects_nothing():
+    code = "import sys, tpusim.testing; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def test_a_failed_run_is_within_no_budget():

@@ -1,5 +1,5 @@
 import signal
-from pathlib import Path
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -8,9 +8,8 @@ import tpusim
 from support.programs import command, messages, round_trip, rows, save, script, split_by_hand
 from tpusim.devices import collectives
 from tpusim.devices.cost import network
-from tpusim.recordings import replayer
-
-FORMAT_1 = Path(__file__).parent / "format_1"
+from tpusim.recordings import container, replayer
+from tpusim.recordings.provenance import without_folders
 
 
 def train(path, steps, *, scale=1.0, from_step=0, **choices):
@@ -113,15 +112,16 @@ def test_every_prefix_replays_and_every_flipped_bit_is_refused(tmp_path, path):
     tpusim.run(save(round_trip(), tmp_path), inputs=rows(), fetch="y", steps=3, record=path)
     data, other = path.read_bytes(), tmp_path / "other.tpurec"
     launches = []
+    killed = container._head(0) + data[20:]
     for size in (*range(20, len(data), 23), len(data) - 3):
-        other.write_bytes(data[:size])
+        other.write_bytes(killed[:size])
         try:
             launches.append(tpusim.replay(other).launches)
         except tpusim.InputError as error:
             launches.append(0 if "cut off before its first event" in str(error) else error)
     assert launches == sorted(launches)
     assert set(launches) == {0, 1, 2, 3}
-    for position in range(0, len(data) - 9, 13):
+    for position in (*range(20), *range(20, len(data), 13)):
         other.write_bytes(data[:position] + bytes([data[position] ^ 4]) + data[position + 1 :])
         with pytest.raises(tpusim.InputError, match=r"other\.tpurec"):
             tpusim.replay(other)
@@ -134,7 +134,9 @@ def test_every_prefix_replays_and_every_flipped_bit_is_refused(tmp_path, path):
         (lambda data: b"PK" + data, "not a tpusim recording"),
         (lambda data: data.replace(b"\r\n", b"\n"), "line endings"),
         (lambda data: data[:10] + b"\x02" + data[11:], "has recording format 2"),
-        (lambda data: data[:30], "cut off before its first event"),
+        (lambda data: data[:15], "first bytes are cut off"),
+        (lambda data: data[:-40], "damaged: it was written with"),
+        (lambda data: data + b"\n", "damaged: it was written with"),
     ],
 )
 def test_a_file_that_cannot_be_replayed_is_refused_by_name(path, change, complaint):
@@ -208,17 +210,106 @@ def test_bad_input_leaves_an_old_recording_alone(tmp_path, path):
     assert path.read_bytes() == b"precious"
 
 
+EDITABLE = """
+    with tpusim.Simulator({options}) as sim:
+        weights = tpusim.Variable(np.ones(4))
+
+        @tpusim.replicate(sim, replicas=2)
+        def {step}(x):
+            total = tpusim.cross_replica_sum(tpusim.outside_compilation(np.sort, -x, returns=x)){edit}
+            weights.assign(weights + {rate} * total)
+            return tpusim.outside_compilation(np.{metric}, total, returns=np.float32(0))
+
+        {step}(np.arange(8.0).reshape(2, 4) ** 2)
+"""
+
+
+def record_variant(folder, name, *, options="", step="step", edit="", rate=0.5, metric="mean", end=""):
+    source = EDITABLE.format(options=options, step=step, edit=edit, rate=rate, metric=metric) + end
+    tpusim.run(script(folder, source), record=folder / name)
+    return folder / name
+
+
+def test_an_edit_that_keeps_the_values_is_no_difference_though_it_changes_the_keys(tmp_path):
+    first, second = record_variant(tmp_path, "a"), record_variant(tmp_path, "b", step="renamed", edit=" * 1")
+    assert tpusim.replay(first).channels != tpusim.replay(second).channels
+    assert tpusim.diff(first, second).ok
+
+
 @pytest.mark.parametrize(
-    ("name", "status", "launches"),
+    ("change", "where"), [({"rate": 0.6}, "core 0's results"), ({"metric": "median"}, "the outputs after step 1")]
+)
+def test_a_tolerance_still_covers_weights_on_a_core_and_outputs_of_the_host(tmp_path, change, where):
+    report = tpusim.diff(record_variant(tmp_path, "a"), record_variant(tmp_path, "b", **change), tolerance=1e-3)
+    assert report.status == "diverged"
+    assert where in messages(report)
+
+
+def test_what_a_tolerance_could_not_cover_is_said(tmp_path):
+    with_step_18 = "        for n in range(17): step(np.full((2, 4), {} if n == 16 else 1.0))\n"
+    source = "with tpusim.Simulator() as sim:\n        step = tpusim.replicate(sim, replicas=2)(np.tanh)\n"
+    for name, value in (("a", 1.0), ("b", 1.0001)):
+        body = f"{source}        step(np.ones((2, 4)))\n{with_step_18.format(value)}"
+        tpusim.run(script(tmp_path, body), record=tmp_path / name)
+    report = tpusim.diff(tmp_path / "a", tmp_path / "b", tolerance=0.01)
+    assert [finding.kind for finding in report.findings] == ["same", "not_compared"]
+
+
+def test_a_recording_does_not_depend_on_the_folder_of_its_script(tmp_path):
+    folders = tmp_path / "one", tmp_path / "another (copy)" / "of it"
+    failing = "        tpusim.replicate(sim)(lambda x: x @ np.ones(3))(np.ones((8, 2)))\n"
+    for folder in folders:
+        folder.mkdir(parents=True)
+    first, second = (record_variant(folder, "run.tpurec", end=failing) for folder in folders)
+    assert first.read_bytes() == second.read_bytes()
+    assert messages(tpusim.replay(first)).startswith("script.py:14: np.matmul")
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
     [
-        ("training", "ok", 12),
-        ("deadlock", "deadlock", 2),
-        ("feeds", "ok", 1),
-        ("two_cores", "ok", 1),
-        ("restart", "ok", 26),
+        ("Add 'a/b' (/home/me/my work (2)/f.py:3) and (../lib/g.py:4)", "Add 'a/b' (f.py:3) and (g.py:4)"),
+        (r"Add (C:\Users\me\f.py:3), Mul (src/f.py:4)", "Add (f.py:3), Mul (f.py:4)"),
+        ("fetch dense/out:0, or a / b at f.py:3", "fetch dense/out:0, or a / b at f.py:3"),
     ],
 )
-def test_format_1_still_replays(name, status, launches):
-    """These files are never rewritten. The tolerance is for other CPUs and versions of NumPy."""
-    report = tpusim.replay(FORMAT_1 / f"{name}.tpurec", tolerance=1e-2)
-    assert (report.status, report.launches) == (status, launches), report
+def test_only_the_folders_of_source_lines_are_dropped(text, kept):
+    assert without_folders(text) == kept
+
+
+def test_a_simulator_that_records_itself_is_in_its_scripts_recording_too(tmp_path):
+    outer = record_variant(tmp_path, "outer", options=f"record={str(tmp_path / 'own')!r}")
+    assert outcome(tpusim.replay(outer)) == outcome(tpusim.replay(tmp_path / "own"))
+    assert tpusim.replay(outer).launches == 1
+
+
+def rewrite(path, change):
+    """With sound checksums, as a later release would write it."""
+    (track,) = container.read_recording(path).tracks
+    with closing(container.RecordingWriter(path)) as writer:
+        writer.open_track()(change(track), True)
+
+
+def test_fields_and_records_of_a_later_release_are_passed_over(path):
+    report, unknown = train(path, 2), b"\xfa\x07\x03new"
+
+    def extend(track):
+        track.records[0].header.MergeFromString(unknown)
+        track.records[0].header.chip_constants = '{"new": 1, ' + track.records[0].header.chip_constants[1:]
+        track.records.add().MergeFromString(unknown)
+        return track.SerializeToString() + unknown
+
+    rewrite(path, extend)
+    assert outcome(tpusim.replay(path)) == outcome(report)
+
+
+def test_what_only_a_later_release_can_run_names_that_release(path):
+    def from_the_future(track):
+        track.records[0].header.software = "tpusim 99.0, numpy 9.0"
+        track.records[0].header.faults.append("cosmic_ray")
+        return track.SerializeToString()
+
+    train(path, 1)
+    rewrite(path, from_the_future)
+    with pytest.raises(tpusim.InputError, match=r"run\.tpurec.*cosmic_ray.*tpusim 99\.0"):
+        tpusim.replay(path)

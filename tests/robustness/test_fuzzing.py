@@ -150,6 +150,7 @@ def test_recordings(tmp_path, form):
         save(training_graph(), tmp_path), fetch="y", steps=2, max_iterations=20, record=path, **options
     ).ok
     data, (track,), scratch = path.read_bytes(), container.read_recording(path).tracks, tmp_path / "scratch"
+    killed = container._head(0) + data[20:]  # No change to a finished one is accepted.
     verdict = json.dumps(container.read_recording(path).verdict)
 
     def with_damaged_verdict(draw):
@@ -162,7 +163,7 @@ def test_recordings(tmp_path, form):
         return f"{tpusim.diff(path, damaged_path)}{tpusim.replay(damaged_path)}"
 
     damaged = {
-        "bytes": lambda draw: damage_bytes(data, draw),
+        "bytes": lambda draw: damage_bytes(draw.choice([data, killed]), draw),
         "record_bytes": lambda draw: rewritten(scratch, [damage_bytes(track.SerializeToString(), draw)]),
         "records": lambda draw: rewritten(scratch, [damaged_proto(track)(draw)]),
         "verdict": with_damaged_verdict,

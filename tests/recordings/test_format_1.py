@@ -1,0 +1,37 @@
+"""What every later release owes to recordings of format 1. These files are never rewritten."""
+
+from pathlib import Path
+
+import pytest
+
+import tpusim
+
+FOLDER = Path(__file__).parent / "format_1"
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "launches"),
+    [
+        ("deadlock", "deadlock", 2),
+        ("feeds", "ok", 1),
+        ("jax_callbacks", "ok", 4),
+        ("killed", "ok", 3),
+        ("restart", "ok", 26),
+        ("two_cores", "ok", 1),
+    ],
+)
+def test_it_replays(name, status, launches):
+    """The tolerance is for other CPUs and versions of NumPy."""
+    report = tpusim.replay(FOLDER / f"{name}.tpurec", tolerance=1e-2)
+    assert (report.status, report.launches) == (status, launches), report
+
+
+def test_its_hashes_and_digests_are_still_worked_out_the_same_way():
+    report = tpusim.replay(FOLDER / "integers.tpurec")
+    assert (report.status, report.launches) == ("ok", 18), report
+
+
+def test_it_still_serves_as_the_golden_of_its_program(tmp_path):
+    tpusim.run(FOLDER / "integers.py", record=tmp_path / "today.tpurec", executor="numpy")
+    report = tpusim.diff(FOLDER / "integers.tpurec", tmp_path / "today.tpurec")
+    assert report.ok, report
