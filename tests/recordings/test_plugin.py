@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tpusim
+from support.programs import command
 from tpusim.testing import assert_within
 
 pytest_plugins = ["pytester"]
@@ -31,7 +32,8 @@ def test_goldens_are_made_on_request_and_then_guard_the_values(pytester):
     missing.assert_outcomes(failed=2)
     missing.stdout.fnmatch_lines(["*no golden recording*--tpusim-update*"])
     run(2, "--tpusim-update").assert_outcomes(passed=2)
-    assert tpusim.replay(pytester.path / "goldens/test_model/test_step.tpurec").ok
+    # In a process of its own, since pytester forgets what a test imports, and ml_dtypes cannot be loaded twice.
+    assert command("replay", "goldens/test_model/test_step.tpurec").returncode == 0
     changed = run(3.5)
     changed.assert_outcomes(passed=1, failed=1)
     changed.stdout.fnmatch_lines(["*core 0's results*", "*: *12.0", "*: *21.0"])
