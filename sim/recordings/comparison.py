@@ -10,7 +10,6 @@ from tpusim.recordings.events import Seen
 from tpusim.recordings.samples import OUTPUTS, difference
 
 INPUTS = "inputs"  # Stands in for the key of a launch's arguments.
-_FIX = "  fix: if the CPU or the executor differs, pass a tolerance. Otherwise this is where the runs part."
 
 
 class Diverged(Fault):
@@ -33,6 +32,8 @@ class Comparison:
     new_name: str
     tolerance: float = 0.0
     software: tuple[str, str] = ("", "")  # Of the old and the new.
+    allows_drift: bool = False  # The first value past the tolerance is noted, and the comparison goes on.
+    _drift: str = ""
     _unchecked: int = 0
 
     def __post_init__(self) -> None:
@@ -42,12 +43,16 @@ class Comparison:
     def check(self, old: Seen, new: Seen, step: int) -> None:
         if len(old.samples) != len(new.samples):
             raise self.fault(old, step, "the number of tensors", str(len(old.samples)), str(len(new.samples)))
-        if old.check == new.check:
+        if old.check == new.check or self._drift:
             return
         for index, (before, after) in enumerate(zip(old.samples, new.samples, strict=True)):
             if before and after and (found := difference(before, after, self.tolerance)):
                 what, *values = found
-                raise self.fault(old, step, f"in tensor {index}, {what}" if len(old.samples) > 1 else what, *values)
+                fault = self.fault(old, step, f"in tensor {index}, {what}" if len(old.samples) > 1 else what, *values)
+                if not self.allows_drift:
+                    raise fault
+                self._drift = str(fault).partition("\n  fix:")[0]
+                return
         if not self.tolerance:
             what = "the hash (the recording holds too little of these values to show more)"
             raise self.fault(old, step, what, _hashed(old), _hashed(new))
@@ -55,6 +60,12 @@ class Comparison:
 
     def notes(self) -> list[Finding]:
         """What an agreement does not cover."""
+        if self._drift:
+            message = (
+                f"Values drift apart, so from here on only the course of the run was checked. {self._drift}\n"
+                "  fix: to check the values, replay where JAX is installed, or record with --executor numpy."
+            )
+            return [Finding("values_drift", message)]
         message = (
             f"Some messages or results ({self._unchecked:,}) differ in their bits, and were passed over: the recording "
             "has only their hashes, so it cannot tell by how much."
@@ -78,4 +89,6 @@ class Comparison:
         values = f"  {self.old_name + ':':<{width}}{old}\n  {self.new_name + ':':<{width}}{new}"
         if all(self.software) and len(set(self.software)) > 1:
             values += "\n  The first ran with {}, and the second with {}.".format(*self.software)
-        return Diverged(f"The first difference is {where}.\n{values}\n{_FIX}")
+        remedy = "raise the tolerance" if self.tolerance else "pass a tolerance"
+        fix = f"if the CPU or the executor differs, {remedy}. Otherwise this is where the runs part."
+        return Diverged(f"The first difference is {where}.\n{values}\n  fix: {fix}")

@@ -212,15 +212,18 @@ def _as_seen(observation: Observation) -> Seen:
 def replay_recording(recording: Recording, choices: Settings, executor: str | None, tolerance: float | None) -> Report:
     """`choices` says where to run it. Without an `executor`, it is the recorded one."""
     tracks, notes = read_tracks(recording), []
+    allows_drift = False
     if not executor and not find_spec("jaxlib") and any(each.uses_xla for track in tracks for each in track.programs):
-        executor, tolerance = "numpy", _OTHER_EXECUTOR_TOLERANCE if tolerance is None else tolerance
+        # Training can blow a rounding up to any size, and that must not keep a hang from being replayed.
+        executor, allows_drift = "numpy", tolerance is None
+        tolerance = _OTHER_EXECUTOR_TOLERANCE if tolerance is None else tolerance
         message = f"It was recorded on XLA, which is not installed, so NumPy ran it with a tolerance of {tolerance:g}."
         notes.append(Finding("other_executor", message))
     if any(track.cost_model != MODEL_VERSION for track in tracks):
         notes.append(
             Finding("other_cost_model", "It was recorded under another cost model, so times are not compared.")
         )
-    comparison = Comparison("recorded", "replayed", tolerance or 0.0, (recording.software, software()))
+    comparison = Comparison("recorded", "replayed", tolerance or 0.0, (recording.software, software()), allows_drift)
     reports, fault, compares_times = [], None, True
     for track in tracks:
         settings = choices.override(seed=track.settings.seed, max_iterations=track.settings.max_iterations)

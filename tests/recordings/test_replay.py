@@ -167,6 +167,22 @@ def test_a_difference_is_reported_at_its_first_event_unless_tolerated(path, othe
     assert tpusim.replay(path, tolerance=1e-7).status == "diverged"
 
 
+def test_without_xla_its_recording_is_followed_to_its_end_though_values_drift(path, monkeypatch):
+    def as_if_on_xla(track):
+        next(record for record in track.records if record.HasField("program")).program.uses_xla = True
+        return track.SerializeToString()
+
+    train(path, 5)
+    rewrite(path, as_if_on_xla)
+    reduce = collectives._reduce
+    monkeypatch.setattr(collectives, "_reduce", lambda *arguments: reduce(*arguments) * np.float32(1.1))
+    monkeypatch.setattr(replayer, "find_spec", lambda name: None)
+    report = tpusim.replay(path)
+    assert (report.status, report.launches) == ("ok", 5)
+    assert "only the course of the run was checked. The first difference is in step 1" in messages(report)
+    assert tpusim.replay(path, tolerance=1e-3).status == "diverged"
+
+
 def test_times_are_compared_only_under_the_same_cost_model(path, monkeypatch):
     report = train(path, 3)
     monkeypatch.setattr("tpusim.devices.link.host_transfer_seconds", lambda *a: 3 * network.host_transfer_seconds(*a))
