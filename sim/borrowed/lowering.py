@@ -16,6 +16,7 @@ from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.graph.dtypes import DType
 from tpusim.graph.ir import Node, Ref, Shape
 from tpusim.graph.ops import constant_inputs, make_node
+from tpusim.lowering.ops.slicing import BOUNDED_SLICES
 from tpusim.lowering.rules import Call, require
 from tpusim.lowering.values import AlreadyReported, Deferred, Failed, Symbol, TensorList, Variable
 
@@ -52,7 +53,7 @@ def settle(c: Call, value: Deferred) -> Op:
     except DynamicSize:
         raise BuildError(
             f"it is given a tensor whose size depends on values, from {_first_dynamic(value).origin}. tpusim follows "
-            "such a size only through plain ops of one function. Reduce or scatter the tensor to a fixed shape first, "
+            "such a size only through plain ops and calls. Reduce or scatter the tensor to a fixed shape first, "
             "or keep its size fixed and mask"
         ) from None
 
@@ -82,7 +83,8 @@ def _defer(c: Call) -> list[Symbol]:
 
 def _value(c: Call, node: Node, position: int, x: Op) -> Array | None:
     """Some kernels use the value of an input that may be a size, though they do not declare that they need it."""
-    if position in constant_inputs(node) and node.op != "XlaSetDynamicDimensionSize":
+    may_vary = node.op == "XlaSetDynamicDimensionSize" or position in BOUNDED_SLICES.get(node.op, ())
+    if position in constant_inputs(node) and not may_vary:
         return c.constant(x)
     return fold_if_cheap(x) if x.dtype.kind == "i" and x.size <= _SIZE_ELEMENTS_MAX else None
 

@@ -9,11 +9,12 @@ from tpusim.devices.hlo.builder import Builder, BuildError, Op
 from tpusim.devices.hlo.builder_constants import fold_scalar
 from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.graph import ops as signatures
-from tpusim.graph.calls import has_state
+from tpusim.graph.calls import callee, has_state
 from tpusim.graph.dtypes import DType
 from tpusim.graph.ir import Function, Graph, Node
 from tpusim.lowering.ops import CALL_RULE, LIST_ARITHMETIC, RULES
-from tpusim.lowering.rules import Call, Check, NotBuiltIn, Rule, require
+from tpusim.lowering.ops.slicing import BOUNDED_SLICES
+from tpusim.lowering.rules import Call, Check, NotBuiltIn, NotConstant, Rule, require
 from tpusim.lowering.values import AlreadyReported, Deferred, Failed, Symbol, TensorList, Variable
 
 _LOGICAL_CORE = re.compile(r"TPU_REPLICATED_CORE:(\d+)")
@@ -50,7 +51,11 @@ class Program:
     _callers: list[Function] = field(default_factory=list)
 
     def call(self, function: Function, arguments: Sequence[Symbol]) -> list[Symbol]:
-        """Inlines a function into the builder's current scope."""
+        """Inlines a function whose results must have static shapes."""
+        return [self._result(function, symbol) for symbol in self.inline(function, arguments)]
+
+    def inline(self, function: Function, arguments: Sequence[Symbol]) -> list[Symbol]:
+        """Lowers a function into the builder's current scope."""
         wanted = len(function.arguments)
         require(len(arguments) == wanted, f"'{function.name}' takes {wanted} arguments, not {len(arguments)}")
         require(function not in self._callers, f"'{function.name}' calls itself. Write recursion as a loop")
@@ -61,7 +66,7 @@ class Program:
             outputs[node.name] = self._lower_or_report(node, outputs)
             self.builder.origin, self.builder.logical_core = origin, logical_core
         self._callers.pop()
-        return [self._result(function, outputs[ref.node][ref.slot]) for ref in function.results]
+        return [outputs[ref.node][ref.slot] for ref in function.results]
 
     def _result(self, function: Function, symbol: Symbol) -> Symbol:
         if not isinstance(symbol, Deferred):
@@ -114,6 +119,7 @@ class Program:
         try:
             if chosen := _LOGICAL_CORE.search(node.device):
                 self.place_on(int(chosen[1]))
+            self._check_tokens(node)
             results = self._lower(node, inputs)
             return results if self.builder.scope is self.builder.entry else list(map(self.simplified, results))
         except NotBuiltIn as error:
@@ -127,14 +133,32 @@ class Program:
                 symbol.value = Failed()
         return [Failed()] * len(node.dtypes)
 
+    def _check_tokens(self, node: Node) -> None:
+        """Inlining renames a node, so its token also goes by the original name."""
+        for token in node.attrs.get("_xla_token_input_nodes", ()):
+            name, function = token.decode(errors="replace"), self._callers[-1]
+            makers = (each for each in function.nodes if each.text("_xla_original_oc_node_name") == name)
+            require(
+                name == "_xla_token_arg_node" or name in function.by_name or any(makers),
+                f"its _xla_token_input_nodes names '{name}', which is no node of '{function.name}'. "
+                "Name an earlier transfer, or _xla_token_arg_node",
+            )
+
     def _lower(self, node: Node, inputs: Sequence[Symbol]) -> list[Symbol]:
         try:
             rule = self._find_rule(node, inputs)
+            if callee(node, self.graph):
+                return self.apply(rule, node, inputs)
             if not (any(isinstance(symbol, Deferred) for symbol in inputs) and self._is_plain(node)):
                 return self.apply(rule, node, [self._settled(node, symbol) for symbol in inputs])
         except NotBuiltIn:
             if not borrowed.is_available():
                 raise
+        except NotConstant:
+            if node.op not in BOUNDED_SLICES:
+                raise
+            if not borrowed.is_available():
+                raise NotBuiltIn("a slice whose size is known only at run time") from None
         from tpusim.borrowed.lowering import lower
 
         self.builder.origin = node.origin

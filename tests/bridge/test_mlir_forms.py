@@ -137,3 +137,9 @@ def test_keys_are_numbered_from_the_inside_out():
         "host_compute_channel_3_args": 1,
         "host_compute_channel_4_retvals": 1,
     }
+
+
+def test_a_token_comes_from_a_node_that_exists():
+    attrs = {"_output_shapes": (Shape((6,)),), "_xla_token_input_nodes": (b"_xla_token_arg_node", b"earlier")}
+    with pytest.raises(tpusim.CompileError, match="names 'earlier', which is no node"):
+        already_split("_XlaHostComputeMlir", attrs)

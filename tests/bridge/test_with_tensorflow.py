@@ -2,6 +2,8 @@
 
 import random
 import re
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tpusim
 from support.graphs import Builder
-from tpusim.graph.ir import Ref, Shape
+from tpusim.graph.dtypes import DType
+from tpusim.graph.ir import FunctionRef, Graph, Ref, Shape
 from tpusim.graph.reader import parse_graph
 from tpusim.lowering.mlir_shapes import read_host_function
 from tpusim.lowering.shapes import Known, infer_body
@@ -37,6 +40,10 @@ def after_the_bridge(graph, shape):
     devices = ", ".join(f'"/job:localhost/replica:0/task:0/device:{d}"' for d in ("CPU:0", "TPU_SYSTEM:0", "TPU:0"))
     text = text.replace("module attributes {", f"module attributes {{tf.devices = [{devices}], ", 1)
     return tf.mlir.experimental.run_pass_pipeline(text, "tf-replicated-clustering-bridge-v2")
+
+
+def unescaped(text):
+    return re.sub(r"\\([0-9A-F]{2})", lambda match: chr(int(match[1], 16)), text)
 
 
 def chain(seed):
@@ -98,7 +105,7 @@ def test_shapes_come_from_the_bridge_s_host_module(on_host):
         trace(lambda outside, x: tf.cos(outside(on_host, tf.exp(x))), [None, 3], on_tpu=True), "?,3"
     )
     (line,) = (line for line in text.splitlines() if "_XlaHostComputeMlir" in line and "host_func" in line)
-    module = re.sub(r"\\([0-9A-F]{2})", lambda m: chr(int(m[1], 16)), re.search(r'host_mlir_module = "(.*?)"', line)[1])
+    module = unescaped(re.search(r'host_mlir_module = "(.*?)"', line)[1])
     # The bridge sends the constants too. They are defined in the text around the exchange.
     device_half = text[text.index("func.func private") :]
     definitions = [
@@ -223,3 +230,60 @@ def test_a_strategy_s_loop_is_pipelined(lag):
         factor, total = factor + np.sin(rows * factor).mean(), total + rows.sum()
     assert_allclose(np.hstack(found), [total, *tables[-1], factor], rtol=1e-4)
     assert sim.report().launches == 15
+
+
+@pytest.mark.parametrize("shape", [[3], [None]])
+def test_the_two_halves_that_the_bridge_makes_run(shape):
+    """A CPU build stops before the bridge exports a GraphDef, so the halves are read from its text."""
+
+    def step(outside, x):
+        first = outside(lambda y: tf.concat([tf.sin(y), y], 0), tf.exp(x))
+        return tf.cos(outside(tf.tanh, -first)) * first
+
+    def read(header, lines):
+        function = read_host_function(f"func.func @host_func({header}\n{lines}\nreturn")
+        return replace(function, nodes=tuple(map(as_exported, function.nodes)))
+
+    def as_exported(node):
+        attrs = {key: value for key, value in node.attrs.items() if key != "_output_shapes" or shape == [3]}
+        if "host_mlir_module" in attrs:
+            attrs["host_mlir_module"] = unescaped(node.text("host_mlir_module")).encode()
+        return replace(node, attrs=attrs)
+
+    text = after_the_bridge(trace(step, shape, on_tpu=True), str(shape[0] or "?"))
+    before, launched = re.search(r'(?s)(.*?)"tf_device.launch".*?\(\{\n(.*?)\n *tf_device.return', text).groups()
+    host = read(") {", "\n".join([*re.findall(r'.*"tf.Const".*', before), launched]))
+    core = read(*re.search(r"(?s)private @_func\((.*?)\n(.*)", text).groups())
+    g = Builder({"core": replace(core, name="core")})
+    run_core = partial(g.StatefulPartitionedCall, f=FunctionRef("core"), Tout=(DType.FLOAT,))
+    fetches = g.replicate(lambda x: run_core([x]), [g.const(X)])
+    with tpusim.Simulator("v3-8") as sim:
+        (found,) = sim.run_graph(Graph((*host.nodes, *g.nodes.values()), g.functions), {}, fetches)
+    first = np.concatenate([np.sin(np.exp(X)), np.exp(X)])
+    assert_allclose(found, np.cos(np.tanh(-first)) * first, rtol=1e-5)
+    assert {channel.key for channel in sim.report().channels} == set(re.findall(r' key = "(\w+)"', text))
+
+
+def twice(body, x):
+    return tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, body(y)), (0, x), maximum_iterations=2)[1]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x: twice(lambda a: twice(lambda b: twice(lambda c: tf.sin(c) * x, b), a), x),
+        lambda x: tf.map_fn(lambda row: tf.scan(lambda a, b: tf.sin(a) * b, row), x[:, None] + x) ** 2,
+        lambda x: twice(lambda a: tf.cond(a[0] > 0.2, lambda: twice(lambda b: tf.sin(b) * x, a), lambda: a * a), x),
+        lambda x: tf.cond(x[0] > 0, lambda: tf.sin(x * x) * x, lambda: tf.exp(x) * x),
+    ],
+    ids=["three loops", "scan in map", "loop in branch in loop", "branch"],
+)
+def test_gradients_of_nested_control_flow_on_an_unknown_size(forward):
+    def step(outside, x):
+        return tf.gradients(forward(x), x)[0]
+
+    with v1.Session(graph=trace(step, [None], on_tpu=False)) as session:
+        expected = session.run("y:0", {"x:0": X})
+    graph = parse_graph(trace(step, [None], on_tpu=True).as_graph_def().SerializeToString())
+    with tpusim.Simulator("v3-8") as sim:
+        assert_allclose(sim.run_graph(graph, {"x": X}, [Ref("y")])[0], expected, rtol=1e-4)

@@ -18,6 +18,12 @@ transfers = Family("Host transfers", on_host=False, forwards=True)
 collectives = Family("Feeds and collectives", on_host=False)
 
 COST_ESTIMATE = "cost_estimate_ns"
+NEEDS_STATIC_SHAPE = "a core can receive only a shape known at compile time"
+
+
+def _require_static(shape: Shape, what: str) -> None:
+    remedy = "Pad it to a fixed size, or state its shape with tf.ensure_shape"
+    require(shape.is_known, f"{what} has shape {shape}, and {NEEDS_STATIC_SHAPE}. {remedy}")
 
 
 def _static_types(dtypes: Sequence[DType], shapes: Sequence[Shape], source: str) -> list[ArrayType]:
@@ -27,11 +33,7 @@ def _static_types(dtypes: Sequence[DType], shapes: Sequence[Shape], source: str)
             not dtype.numpy.hasobject,
             f"result {index} from {source} is a {dtype}, which a TPU core cannot hold. Keep its users on the host",
         )
-        require(
-            shape.is_known,
-            f"result {index} from {source} has shape {shape}, and a core can receive only a shape known at compile "
-            "time. Pad it to a fixed size, or state its shape with tf.ensure_shape",
-        )
+        _require_static(shape, f"result {index} from {source}")
     return [ArrayType(dtype.numpy, shape.dims or ()) for dtype, shape in zip(dtypes, shapes, strict=True)]
 
 
@@ -60,7 +62,10 @@ def _inferred_shapes(c: Call, function_name: str, key: str) -> Sequence[Shape]:
     sends = [node for node in sends if node.text("key") == key] or sends
     require(len(sends) == 1, f"its shape_inference_graph '{function_name}' must hold one _XlaSendFromHost")
     known = infer_body(c.program.graph, function, given)
-    return [known[ref.node][ref.slot].shape for ref in sends[0].inputs[: len(sends[0].attrs["Tinputs"])]]
+    results = sends[0].inputs[: len(sends[0].attrs["Tinputs"])]
+    for ref in results:
+        _require_static(known[ref.node][ref.slot].shape, f"the host's result from {function.by_name[ref.node].origin}")
+    return [known[ref.node][ref.slot].shape for ref in results]
 
 
 def _module_shapes(c: Call) -> Sequence[Shape]:

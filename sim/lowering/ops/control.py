@@ -7,7 +7,7 @@ from tpusim.devices.hlo.builder import BuildError, Op
 from tpusim.devices.hlo.builder_constants import fold_scalar
 from tpusim.devices.hlo.builder_control import Region, conditional, while_loop
 from tpusim.graph.calls import CASE_OPS, IF_OPS, WHILE_OPS, called_functions, callee
-from tpusim.graph.ir import Function
+from tpusim.graph.ir import Function, Ref
 from tpusim.lowering.constant_analysis import forwarded_argument
 from tpusim.lowering.ops.arithmetic import truth
 from tpusim.lowering.rules import Call, Family, require, scalar
@@ -35,7 +35,7 @@ def identity(c: Call, *inputs: Symbol) -> Sequence[Symbol]:
 
 @control("PartitionedCall", "StatefulPartitionedCall")
 def call(c: Call, *inputs: Symbol) -> list[Symbol]:
-    return c.program.call(cast(Function, callee(c.node, c.program.graph)), inputs)
+    return c.program.inline(cast(Function, callee(c.node, c.program.graph)), inputs)
 
 
 def _variables(symbols: Sequence[Symbol]) -> list[Variable]:
@@ -68,9 +68,16 @@ def _rebuild(symbols: Sequence[Symbol | None], positions: Sequence[int], arrays:
 def _allocated_like(symbol: Symbol | None, others: Sequence[Symbol | None]) -> Symbol | None:
     """A list learns the shape of its elements from another branch, or from the end of a loop's body."""
     for other in others:
-        if isinstance(symbol, TensorList) and isinstance(other, TensorList) and other.buffer:
-            return symbol.allocated(other.buffer.shape[1:])
+        if isinstance(symbol, TensorList) and isinstance(other, TensorList):
+            symbol = symbol.allocated_like(other)
     return symbol
+
+
+def _is_fake(branch: Function, ref: Ref) -> bool:
+    """For the gradient each branch returns the others' intermediate values, as fakes whose shapes may be wrong."""
+    while (node := branch.by_name[ref.node]).op == "Identity":
+        ref = node.inputs[0]
+    return node.op == "FakeParam"
 
 
 def _name(position: int, noun: str, count: int, variables: Sequence[Variable]) -> str:
@@ -103,8 +110,13 @@ def branch(c: Call, selector: Symbol, *inputs: Symbol) -> Sequence[Symbol]:
 
     differing = [i for i, first in enumerate(outcomes[0]) if any(outcome[i] is not first for outcome in outcomes)]
     regions = []
-    for scope, outcome in zip(scopes, outcomes, strict=True):
+    fakes = [{i for i, ref in enumerate(each.results) if _is_fake(each, ref)} for each in functions]
+    for scope, outcome, unused in zip(scopes, outcomes, fakes, strict=True):
         with c.builder.inside(scope):
+            for i in unused:
+                real = next((other[i] for other, fake in zip(outcomes, fakes, strict=True) if i not in fake), None)
+                zeros = (c.builder.zeros(array.shape, array.dtype) for array in arrays_of(real))
+                outcome[i] = with_arrays(real, zeros) if real else outcome[i]
             for i in differing:
                 outcome[i] = _allocated_like(outcome[i], [other[i] for other in outcomes])
         regions.append(Region(scope, _carried([outcome[i] for i in differing])))

@@ -6,10 +6,11 @@ import numpy as np
 
 from tpusim.devices.hlo import builder_arrays as hlo
 from tpusim.devices.hlo.builder import BuildError, Op
+from tpusim.graph.dtypes import DType
 from tpusim.graph.ir import Shape
 from tpusim.lowering.ops.arithmetic import add_all
 from tpusim.lowering.rules import Call, Family, require, require_rank, scalar
-from tpusim.lowering.values import TensorList
+from tpusim.lowering.values import TensorList, arrays_of
 
 family = Family("Tensor lists", on_host=False, lists=True)
 gradients = Family("Ordinary ops that also take lists", on_host=False, lists=True)
@@ -33,7 +34,7 @@ def _buffer(c: Call, items: TensorList, element_shape: Op | None = None) -> Op:
 def _new(c: Call, element_shape: Op, capacity: int, length: int) -> TensorList:
     shape = _stated_shape(c, element_shape)
     items = TensorList(capacity, c["element_dtype"].numpy, shape, c.builder.constant(length, np.int32))
-    return items.allocated(shape.dims or ()) if shape.is_known else items
+    return items.allocated(shape.dims or ()) if shape.is_known and c["element_dtype"] is not DType.VARIANT else items
 
 
 def _holding(buffer: Op) -> TensorList:
@@ -49,18 +50,31 @@ def _item(buffer: Op, index: Op) -> Op:
     return hlo.dynamic_slice(buffer, [scalar(index), *[0] * len(shape)], (1, *shape)).reshape(shape)
 
 
-def _with_item(c: Call, items: TensorList, index: Op, item: Op) -> TensorList:
-    items = items.allocated(item.shape)
-    buffer = _buffer(c, items)
+def _written(buffer: Op, index: Op, item: Op) -> Op:
+    shape = Shape(buffer.shape[1:])
     require(
-        buffer.shape[1:] == item.shape,
-        f"it adds {item.type} to a list of shape {items.element_shape}. On a TPU all elements have one shape: pad them",
+        shape.dims == item.shape,
+        f"it adds {item.type} to a list of shape {shape}. On a TPU all elements have one shape: pad them",
     )
-    if not items.capacity:
-        return items
-    return replace(
-        items, buffer=hlo.dynamic_update_slice(buffer, hlo.expand(item, 0), [scalar(index), *[0] * item.rank])
-    )
+    if not buffer.shape[0]:
+        return buffer
+    return hlo.dynamic_update_slice(buffer, hlo.expand(item, 0), [scalar(index), *[0] * item.rank])
+
+
+def _element(c: Call, items: TensorList, index: Op, element_shape: Op) -> Op | TensorList:
+    if items.inner:
+        return items.inner.mapped(lambda stacked: _item(stacked, index))
+    return _item(_buffer(c, items, element_shape), index)
+
+
+def _with_item(c: Call, items: TensorList, index: Op, item: Op | TensorList) -> TensorList:
+    if isinstance(item, Op):
+        items = items.allocated(item.shape)
+        return replace(items, buffer=_written(_buffer(c, items), index, item))
+    inner = items.inner or item.mapped(lambda x: c.builder.zeros((items.capacity, *x.shape), x.dtype))
+    inner = inner.allocated_like(item)
+    arrays = iter(arrays_of(item.allocated_like(inner)))
+    return replace(items, inner=inner.mapped(lambda stacked: _written(stacked, index, next(arrays))))
 
 
 @family("TensorListReserve", "EmptyTensorList")
@@ -95,12 +109,12 @@ def shape_of_elements(c: Call, items: TensorList) -> Op:
 
 
 @family("TensorListGetItem")
-def get_item(c: Call, items: TensorList, index: Op, element_shape: Op) -> Op:
-    return _item(_buffer(c, items, element_shape), index)
+def get_item(c: Call, items: TensorList, index: Op, element_shape: Op) -> Op | TensorList:
+    return _element(c, items, index, element_shape)
 
 
 @family("TensorListSetItem")
-def set_item(c: Call, items: TensorList, index: Op, item: Op) -> TensorList:
+def set_item(c: Call, items: TensorList, index: Op, item: Op | TensorList) -> TensorList:
     require(
         not c.get("resize_if_index_out_of_bounds"),
         "a list on a TPU cannot grow. Give the TensorArray its full size, and dynamic_size=False",
@@ -109,14 +123,14 @@ def set_item(c: Call, items: TensorList, index: Op, item: Op) -> TensorList:
 
 
 @family("TensorListPushBack")
-def push(c: Call, items: TensorList, item: Op) -> TensorList:
+def push(c: Call, items: TensorList, item: Op | TensorList) -> TensorList:
     return replace(_with_item(c, items, items.length, item), length=items.length + 1)
 
 
 @family("TensorListPopBack")
 def pop(c: Call, items: TensorList, element_shape: Op) -> list[TensorList | Op]:
     last = items.length - 1
-    return [replace(items, length=last), _item(_buffer(c, items, element_shape), last)]
+    return [replace(items, length=last), _element(c, items, last, element_shape)]
 
 
 @family("TensorListGather")
@@ -147,10 +161,13 @@ def split(c: Call, x: Op, element_shape: Op, lengths: Op) -> TensorList:
 
 @gradients("ZerosLike")
 def zeros_like(c: Call, items: TensorList) -> TensorList:
-    return replace(items, buffer=items.buffer and items.buffer.full(0))
+    inner = items.inner and zeros_like(c, items.inner)
+    return replace(items, buffer=items.buffer and items.buffer.full(0), inner=inner)
 
 
 @gradients("AddN")
 def add_n(c: Call, *terms: TensorList) -> TensorList:
+    if nested := [items.inner for items in terms if items.inner]:
+        return replace(terms[0], inner=add_n(c, *nested))
     written = [items for items in terms if items.buffer]
     return replace(written[0], buffer=add_all(*(_buffer(c, items) for items in written))) if written else terms[0]

@@ -11,6 +11,8 @@ from tpusim.lowering.rules import Call, Family, NotBuiltIn, axis_in, require, re
 
 family = Family("Slices")
 padding = Family("Padded inputs", on_host=False)
+# XLA bounds a slice by what it is cut from, so these inputs may be run-time values though the kernels list them.
+BOUNDED_SLICES = {"Slice": (1, 2), "StridedSlice": (1, 2), "StridedSliceGrad": (1, 2)}
 
 
 def _entries(c: Call, vector: Op) -> list[Op | int]:
