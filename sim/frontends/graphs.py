@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tpusim import borrowed
 from tpusim.channels.faults import Deadlock
 from tpusim.devices.faults import CompileError, InputError, RuntimeFault
 from tpusim.devices.hardware.chips import suggestion
@@ -21,6 +22,7 @@ from tpusim.host.dataflow import DEAD, Schedule, Values, needed_nodes
 from tpusim.host.idle_senders import idle_senders
 from tpusim.host.interpreter import Callbacks, Interpreter
 from tpusim.jit.pipeline import Step, cluster_step
+from tpusim.lowering.ops.communication import NEEDS_STATIC_SHAPE
 from tpusim.passes.approximations import approximations
 from tpusim.passes.mirror import unportable_mirrors
 from tpusim.passes.pipeline import split_graph
@@ -209,7 +211,10 @@ class GraphProgram:
             survey = compile_ahead(
                 self._graph, self._needed(arrays, fetches, targets), arrays, self._interpreter.compiler
             )
-            others = (e for e in survey.errors if not (self._refusal and AUTOMATIC_HOST_COMPUTE in e.message))
+            # Neither the exchanges that we added, nor the shape of a host op that we lack, is the user's mistake.
+            noise = [AUTOMATIC_HOST_COMPUTE] if self._refusal else []
+            noise += [NEEDS_STATIC_SHAPE] if borrowed.INSTALL_EXTRA in str(first) else []
+            others = (error for error in survey.errors if not any(text in error.message for text in noise))
             raise CompileError(*dict.fromkeys((*first.findings, *others))) from None
 
 

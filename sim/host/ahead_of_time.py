@@ -8,13 +8,14 @@ from typing import TypeAlias
 from tpusim.channels.faults import Finding
 from tpusim.devices.faults import CompileError
 from tpusim.devices.hlo.types import Array, ArrayType, array_types
-from tpusim.graph.calls import CASE_OPS, IF_OPS, called_functions, reachable_functions
+from tpusim.graph.calls import called_functions, reachable_functions
 from tpusim.graph.dtypes import DType
 from tpusim.graph.ir import Body, Graph, Node, Ref, Shape
 from tpusim.host.clusters import Cluster, ClusterCompiler, Compiled, find_cluster
 from tpusim.jit.launch_ops import fallback_finding
 from tpusim.lowering.function import Argument
 from tpusim.lowering.shapes import UNKNOWN, Known, infer_node
+from tpusim.passes.vocabulary import first_argument
 
 _LARGE_ELEMENTS = 1 << 28
 
@@ -75,10 +76,11 @@ class Walk:
             return results or [UNKNOWN] * len(node.dtypes)
         if node.op == "_XlaMerge":  # The fallback's results, with the shapes that compiling found.
             return [inputs[0] if inputs[0].shape.is_known else inputs[1]]
-        if not any(find_cluster(inner, graph) for each in reachable_functions([node], graph) for inner in each.nodes):
+        first, inside = first_argument(node, graph), reachable_functions([node], graph)
+        if first is None or not any(find_cluster(inner, graph) for each in inside for inner in each.nodes):
             return infer_node(graph, node, inputs)
         # A loop's values change, so only their shapes pass into functions.
-        passed = [Known(each.shape, None, each.dtype) for each in inputs[node.op in IF_OPS | CASE_OPS :]]
+        passed = [Known(each.shape, None, each.dtype) for each in inputs[first:]]
         for function in called_functions(node, graph):
             given = {Ref(argument.name): each for argument, each in zip(function.arguments, passed, strict=False)}
             known = self.body(function, function.nodes, given)

@@ -18,7 +18,7 @@ from tpusim.jit.vocabulary import (
     map_host_bodies,
 )
 from tpusim.lowering.constant_analysis import constant_arguments
-from tpusim.passes.edit import Library, Names, Rewiring, argument, unique, with_arguments, without_attrs
+from tpusim.passes.edit import Library, Names, Rewiring, argument, argument_name, unique, with_arguments, without_attrs
 
 COMPILE_ID = "_xla_compile_id"
 
@@ -124,7 +124,7 @@ def _outline(
     inside = {node.name for node in members}
     sources = list(dict.fromkeys(ref for node in members for ref in node.inputs if ref.node not in inside))
     names = Names(inside)
-    arguments = [argument(names.fresh(f"{r.node}_{r.slot}" if r.slot else r.node), body.dtype(r)) for r in sources]
+    arguments = [argument(names.fresh(argument_name(r)), body.dtype(r)) for r in sources]
     passed = {ref: Ref(node.name) for ref, node in zip(sources, arguments, strict=True)}
     nodes = tuple(
         replace(

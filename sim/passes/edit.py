@@ -80,6 +80,11 @@ def argument(name: str, dtype: DType, attrs: Mapping[str, Any] | None = None) ->
     return make_node(name, "_Arg", attrs={**(attrs or {}), "T": dtype, "index": 0})
 
 
+def argument_name(ref: Ref) -> str:
+    """For an argument that stands for this value. Messages show it."""
+    return f"{ref.node}_{ref.slot}" if ref.slot else ref.node
+
+
 def with_arguments(function: Function, arguments: Sequence[Node]) -> Function:
     numbered = (with_attrs(node, {"index": index}) for index, node in enumerate(arguments))
     return replace(function, nodes=(*numbered, *(node for node in function.nodes if node.op != "_Arg")))

@@ -12,7 +12,17 @@ from tpusim.graph.ops import make_node
 from tpusim.graph.order import CycleError
 from tpusim.graph.verify import describe
 from tpusim.passes.clusters import Binding, Cluster, Kind, bodies, map_bodies
-from tpusim.passes.edit import Library, Names, Rewiring, argument, identity_n, prune, unique, without_attrs
+from tpusim.passes.edit import (
+    Library,
+    Names,
+    Rewiring,
+    argument,
+    argument_name,
+    identity_n,
+    prune,
+    unique,
+    without_attrs,
+)
 from tpusim.passes.vocabulary import CLUSTER, MIRRORED, PARTITIONED_INPUTS, on_host
 
 _METADATA = "TPUReplicateMetadata"
@@ -162,6 +172,15 @@ class _Encapsulation:
         is_constant = source.op == "GuaranteeConst" or source.attrs.get("_is_guaranteed_constant")
         return Binding(Kind.CONSTANT if is_constant else Kind.BROADCAST, (ref,))
 
+    def _users_name(self, ref: Ref) -> str:
+        """That of the input which the first replica's value is, padded or not. A mirrored handle has its variable's."""
+        source = self._body.by_name[ref.node]
+        while source.op in ("TPUReplicatedInput", "Identity", "Pad") and not source.attrs.get("is_mirrored_variable"):
+            source = self._body.by_name[source.inputs[0].node]
+        if source.op in ("Placeholder", "VarHandleOp", "_Arg"):
+            return source.name
+        return argument_name(ref).removesuffix("/handle")
+
     def _cluster(self, tag: str, name: str) -> Cluster:
         members = self._members[tag]
         (metadata,) = (node for node in members if node.op == _METADATA)
@@ -173,7 +192,7 @@ class _Encapsulation:
         bindings: dict[str, Binding] = {}
         waits = [each for node in members for each in node.control if each not in inside]
         for index, ref in enumerate(captured):
-            node = argument(names.fresh(f"{ref.node}_{ref.slot}_arg"), self._body.dtype(ref))
+            node = argument(names.fresh(self._users_name(ref)), self._body.dtype(ref))
             mirrored = {MIRRORED: True} if self._body.by_name[ref.node].attrs.get("is_mirrored_variable") else {}
             nodes.append(replace(node, attrs={**node.attrs, **mirrored, "index": index}))
             bindings[node.name] = self._binding(ref)

@@ -10,6 +10,7 @@ from tpusim.passes.edit import (
     Names,
     Rewiring,
     argument,
+    argument_name,
     outputs,
     prune,
     unique,
@@ -114,7 +115,7 @@ def _extract_head(cluster: Cluster, site: Site) -> Cluster:
     for ref in dict.fromkeys((*(ref for node in staying for ref in node.inputs), *function.results)):
         if ref.node in gone:
             dtype, shapes = function.dtype(ref), (inferred_shape(function, ref),)
-            node = argument(names.fresh(f"{ref.node}_{ref.slot}_arg"), dtype, {SHAPES: shapes})
+            node = argument(names.fresh(argument_name(ref)), dtype, {SHAPES: shapes})
             arguments.append(node)
             bindings[node.name] = Binding(Kind.REPLICATED, tuple(site.scatter(cluster, outer.values[ref], dtype)))
             inner.values[ref] = Ref(node.name)

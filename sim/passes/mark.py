@@ -94,6 +94,7 @@ class _Marking:
         may_move = self._cluster.node.attrs["allow_soft_placement"]
         self._host.update(place for place in self._places if on_host(place.node))
         self._host.update(place for place in reasons if may_move or place.node.op == "Const")
+        self._host.update([place for place in self._places if self._states_a_host_shape(place)])
         self._keep_handles_on_the_host()
         self._keep_variables_coherent()
         problems = []
@@ -141,6 +142,14 @@ class _Marking:
         if DType.STRING in node.dtypes or DType.STRING in map(function.dtype, node.inputs):
             return "it works on strings"
         return None if compiles_for_tpu(node.op) or node.op in self._graph.functions else f"{node.op} has no TPU kernel"
+
+    def _states_a_host_shape(self, place: _Place) -> bool:
+        """The core must know a shape before it receives the value, so the op that states it runs first."""
+        function, node = place
+        if node.op not in ("EnsureShape", "Reshape"):
+            return False
+        source = function.by_name[node.inputs[0].node]
+        return _Place(function, source) in self._host and (node.op == "EnsureShape" or "PyFunc" in source.op)
 
     def _keep_handles_on_the_host(self) -> None:
         """A variant, such as a TensorList, cannot cross a channel, and nor can a resource that the host made."""

@@ -287,3 +287,29 @@ def test_a_deep_chain_needs_no_recursion():
         return x
 
     assert len(nodes_of(split(body, replicas=1), "XlaHostCompute")) == 30
+
+
+def compile_errors(body, monkeypatch):
+    monkeypatch.setattr("tpusim.borrowed.is_available", lambda: False)
+    g = Builder()
+    fetches = g.replicate(lambda x: body(g, x), [g.placeholder("features", 2, 2)])
+    with Simulator() as sim, pytest.raises(CompileError) as raised:
+        sim.run_graph(g.graph(), {"features": np.eye(2)}, fetches)
+    return [finding.message for finding in raised.value.findings]
+
+
+def test_a_missing_host_kernel_is_not_also_blamed_for_its_shape(monkeypatch):
+    (message,) = compile_errors(lambda g, x: g.Neg(g.MatrixSquareRoot(g.Exp(x), host="a")), monkeypatch)
+    assert "no built-in kernel" in message
+
+
+def test_a_host_result_of_unknown_size_is_named(monkeypatch):
+    (message,) = compile_errors(lambda g, x: g.Neg(g.Where(g.Exp(x), host="a", name="hits")), monkeypatch)
+    assert "from Where 'hits' has shape [?,2]" in message
+
+
+def test_an_argument_has_the_name_of_the_user_s_input(monkeypatch):
+    def body(g, x):
+        return g.Reshape(x, g.Cast(g.DiagPart(x), DstT=DType.INT32))
+
+    assert "argument 'features'" in compile_errors(body, monkeypatch)[0]

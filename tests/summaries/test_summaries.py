@@ -100,3 +100,12 @@ def test_summaries_have_tensorflows_bytes(values):
     )
     parts = tf.raw_ops.HistogramSummary(tag="h", values=values), tf.raw_ops.ScalarSummary(tags=tags, values=values)
     assert evaluated(g, ours) == tf.raw_ops.MergeSummary(inputs=parts).numpy()
+
+
+def test_tensorboard_opens_the_folder(tmp_path):
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    write_events(tmp_path)
+    events = accumulator.EventAccumulator(str(tmp_path / "logs")).Reload()
+    assert [(each.step, each.value) for each in events.Scalars("raw")] == [(7, 3)] * 2
+    assert [each.histogram_value.sum for each in events.Histograms("spread")] == [X.sum()]
+    assert list(events.PluginTagToContent("scalars")) == ["x"]
