@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from unittest.mock import patch
@@ -28,6 +28,7 @@ from tensorflow.python.data.ops import multi_device_iterator_ops, structured_fun
 from tensorflow.python.distribute import tpu_strategy
 from tensorflow.python.distribute.cluster_resolver.tpu.tpu_cluster_resolver import TPUClusterResolver
 from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function import tracing_compilation
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.framework import kernels, op_def_registry, ops
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
@@ -139,14 +140,17 @@ def is_users_file(filename: str) -> bool:
 
 class Traced(NamedTuple):
     definition: Any
-    debug_info: Any
+    debug_info: Any  # None for a Defun.
     graph: Any  # The FuncGraph, unless the function came from a definition alone.
 
 
 def _family(function: Compiled) -> list[Compiled]:
+    """Some may be TensorFlow 1 Defuns, which tf.nn.ctc_loss still makes."""
     found, pending = {function.name: function}, [function]
     while pending:
-        fresh = {child.name: child for child in pending.pop().children if child.name not in found}
+        parent = pending.pop()
+        children = parent.children if isinstance(parent, AtomicFunction) else parent._sub_functions.values()
+        fresh = {child.name: child for child in children if child.name not in found}
         found.update(fresh)
         pending += fresh.values()
     return list(found.values())
@@ -159,7 +163,12 @@ def definitions(function: Compiled) -> list[Any]:
 
 def traces(function: Compiled) -> list[Traced]:
     """In the order of `definitions`."""
-    return [Traced(each.cached_definition, each.graph_debug_info, each._cached_graph) for each in _family(function)]
+    return [
+        Traced(each.cached_definition, each.graph_debug_info, each._cached_graph)
+        if isinstance(each, AtomicFunction)
+        else Traced(each.cached_definition, None, None)
+        for each in _family(function)
+    ]
 
 
 def _wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
@@ -219,6 +228,32 @@ def watching_clusters(on_cluster: Callable[[Any], None]) -> Any:
         return original(computation, inputs, *args, **kwargs)
 
     return _wrapping(tpu, "split_compile_and_replicate", replicate)
+
+
+def watching_traces(on_trace: Callable[[Any, Any], None]) -> Any:
+    """`on_trace` is given an object that belongs to the tf.function being traced, and the new FuncGraph."""
+
+    def create(original: Callable[..., Any], function_type: Any, type_context: Any, graph: Any, options: Any) -> Any:
+        if options.function_captures is not None:
+            on_trace(options.function_captures, graph)
+        return original(function_type, type_context, graph, options)
+
+    return _wrapping(tracing_compilation, "_create_concrete_function", create)
+
+
+def relaxing_mixed_shapes(on_relax: Callable[[], None]) -> Any:
+    """Padding compares the replicas' static shapes, and raises if a size is None on one and a number on another."""
+
+    def pad(original: Callable[..., Any], inputs: Sequence[Sequence[Tensor]], *args: Any) -> Any:
+        try:
+            return original(inputs, *args)
+        except TypeError:
+            on_relax()
+        shapes = ([x.shape for x in values] for values in zip(*inputs, strict=True))
+        common = [reduce(tf.TensorShape.most_specific_compatible_shape, each) for each in shapes]
+        return original([list(map(tf.compat.v1.placeholder_with_default, each, common)) for each in inputs], *args)
+
+    return _wrapping(tpu, "_pad_all_input", pad)
 
 
 @contextmanager

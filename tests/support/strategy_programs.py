@@ -145,6 +145,28 @@ def masked_loss(strategy, rng):
     return [step(batch) for batch in batches], weights.numpy()
 
 
+@program
+def sizes_from_values_and_a_defun(strategy, rng):
+    """Slices of a run-time length, a masked tensor that passes between functions, and the Defun in ctc_loss."""
+    logits = _floats(rng, 8, 5, 3)
+    data = tf.data.Dataset.from_tensors((logits, 1 + np.arange(8, dtype=np.int32) % 4)).unbatch()
+    (shards,) = strategy.distribute_datasets_from_function(lambda context: data)
+    positive, total = tf.function(lambda x: x[x > 0]), tf.function(lambda x: tf.reduce_sum(x))
+
+    def replica(x, length):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            ctc = tf.nn.ctc_loss(tf.constant([[1, 2]]), x[None], [2], [5], logits_time_major=False, blank_index=0)
+            loss = ctc + tf.reduce_sum(tf.sin(x[:length])) + tf.reduce_mean(x[length:, 1:] ** 2)
+        return loss, tape.gradient(loss, x), total(positive(x))
+
+    @tf.function
+    def step(shards):
+        return strategy.experimental_local_results(strategy.run(replica, shards))
+
+    return step(shards)
+
+
 if __name__ == "__main__":
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 8)

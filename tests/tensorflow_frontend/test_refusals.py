@@ -138,3 +138,66 @@ def test_an_exception_in_host_python_is_a_fault_and_the_next_step_runs(simulator
     assert "ValueError: negative" in message
     assert line_of("py_function") in message
     assert strategy.run(tf.function(replica), (tf.constant(1.0),)).values[7] == 3
+
+
+def test_a_short_batch_that_only_some_replicas_notice_runs_with_a_warning(simulator, strategy):
+    x = np.arange(27, dtype=np.float32)[:, None]
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(2)])
+    np.testing.assert_array_equal(model.predict(x, 16, verbose=0), 2 * x)
+    assert "mixed_static_shapes" in [finding.kind for finding in simulator.report().findings]
+
+
+def test_a_script_s_handlers_for_tensorflow_s_errors_work(strategy):
+    def kind_and_text(replica, kind):
+        @tf.function
+        def step(x):
+            return tf.debugging.check_numerics(strategy.run(replica, (x,)).values[0], "the loss")
+
+        with pytest.raises(kind) as raised:
+            step(tf.constant(0.0))
+        return raised.value.status, raised.value.message
+
+    def huge(x):
+        return tf.reduce_sum(tf.sort(tf.random.uniform([1 << 16, 1 << 17]) + x)[:, 0])
+
+    status, text = kind_and_text(tf.math.log, tf.errors.InvalidArgumentError)
+    assert (status, "the loss" in text) == ("runtime_error", True)
+    status, text = kind_and_text(lambda x: tf.strings.to_number(tf.as_string(x)), tf.errors.InvalidArgumentError)
+    assert (status, "AsString" in text) == ("compile_error", True)
+    assert kind_and_text(huge, tf.errors.ResourceExhaustedError)[0] == "out_of_memory"
+
+
+def test_a_retrace_is_a_recompilation_with_its_cause(simulator, strategy):
+    @tf.function
+    def step(batch, rate):
+        return strategy.run(lambda x: x * rate, (batch["x"],))
+
+    for size, rate in ((2, 0.1), (2, 0.1), (3, 0.1), (3, 0.5)):
+        step({"x": tf.ones(size)}, rate)
+    first, second = (finding.message for finding in simulator.report().findings if finding.kind == "recompilation")
+    assert "args[0]['x'] changed from float32[2] to float32[3]." in first
+    assert f"3 of step ({line_of('tf.ones(size)')}): args[1] changed from 0.1 to 0.5." in second
+
+
+def test_a_step_inside_a_dataset_s_own_loop_gives_one_error(strategy):
+    @tf.function
+    def epoch(batches):
+        for batch in batches:
+            strategy.run(tf.reduce_sum, (batch,))
+
+    with pytest.raises(tpusim.CompileError) as raised:
+        epoch(tf.data.Dataset.from_tensors(tf.ones((2, 2))))
+    (finding,) = raised.value.findings
+    assert "iter(dataset)" in finding.message
+
+
+@pytest.mark.parametrize("state_shape", [tf.ensure_shape, tf.reshape])
+def test_the_shape_of_a_py_function_can_be_stated_after_it(strategy, state_shape):
+    tf.config.set_soft_device_placement(True)
+
+    @tf.function
+    def replica(x):
+        return state_shape(tf.numpy_function(np.sort, [-x], x.dtype), [3]) * 2
+
+    assert strategy.run(replica, (tf.constant([1, 3, 2]),)).values[0].numpy().tolist() == [-6, -4, -2]

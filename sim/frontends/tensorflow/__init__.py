@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from tpusim.borrowed import private
 from tpusim.borrowed.kernels import Kernels
+from tpusim.channels.faults import Finding
 from tpusim.frontends.tensorflow.calls import Calls
 from tpusim.frontends.tensorflow.placement import Placement
 from tpusim.frontends.tensorflow.resources import Resources
-from tpusim.frontends.tensorflow.string_inputs import StringInputs
 from tpusim.frontends.tensorflow.system import standing_in
 from tpusim.session import Session
 
@@ -20,15 +21,27 @@ def attach(session: Session, *, every_function: bool = False) -> Iterator[None]:
     With `every_function`, so do those that hold none.
     """
     session.borrowed = Kernels(session.machine.heap, session.settings.seed, is_shared=True)
-    resources, placement, strings = Resources(session.machine.heap), Placement(session), StringInputs()
-    calls = Calls(session, resources, placement, strings, every_function)
+    resources, placement = Resources(session.machine.heap), Placement(session)
+    calls = Calls(session, resources, placement, every_function)
     with (
         private.seeded(session.settings.seed),
         standing_in(session.tpu),
         placement.installed(),
         private.without_device_autotuning(),
         resources.installed(),
-        private.watching_clusters(strings.note),
+        private.watching_clusters(calls.strings.note),
+        private.watching_traces(calls.retraces.note),
+        private.relaxing_mixed_shapes(partial(_note_mixed_shapes, session)),
         private.intercepting_calls(calls.choose),
     ):
         yield
+
+
+def _note_mixed_shapes(session: Session) -> None:
+    message = (
+        f"At {private.calling_line()}, a step is traced with a size that is static on some replicas and None on "
+        "others, as Keras leaves it for a short last batch. That works here, but on a real TPU this version of "
+        "TensorFlow raises a TypeError while it pads the inputs.\n"
+        "  fix: batch with drop_remainder=True."
+    )
+    session.machine.ledger.note(Finding("mixed_static_shapes", message))

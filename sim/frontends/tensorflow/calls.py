@@ -14,9 +14,11 @@ from tpusim.borrowed.tensors import Resource, host_value, tensorflow_value, twin
 from tpusim.channels.faults import Fault, Finding
 from tpusim.devices.faults import CompileError, RuntimeFault
 from tpusim.frontends.graphs import GraphProgram
+from tpusim.frontends.tensorflow.errors import catchable
 from tpusim.frontends.tensorflow.graphs import ClusterNames, calling, read_functions
 from tpusim.frontends.tensorflow.placement import Placement
 from tpusim.frontends.tensorflow.resources import Resources
+from tpusim.frontends.tensorflow.retraces import Retraces
 from tpusim.frontends.tensorflow.string_inputs import StringInputs
 from tpusim.graph.dtypes import DType
 from tpusim.graph.ir import Graph, Ref
@@ -43,13 +45,12 @@ class _Program:
 
 
 class Calls:
-    def __init__(
-        self, session: Session, resources: Resources, placement: Placement, strings: StringInputs, every_function: bool
-    ) -> None:
+    def __init__(self, session: Session, resources: Resources, placement: Placement, every_function: bool) -> None:
+        self.strings = StringInputs()
+        self.retraces = Retraces()
         self._session = session
         self._resources = resources
         self._placement = placement
-        self._strings = strings
         self._every_function = every_function
         self._needs_slice: WeakKeyDictionary[Compiled, bool] = WeakKeyDictionary()
         self._programs: WeakKeyDictionary[Compiled, dict[bool, _Program]] = WeakKeyDictionary()
@@ -94,6 +95,8 @@ class Calls:
             graph = calling(library, entry, variables, must_compile=must_compile)
             programs[must_compile] = _Program(self._session, graph)
             self._note_remote_prints(graph)
+            for finding in self.retraces.compiling(traces[0].graph):
+                self._session.machine.ledger.note(finding)
         return programs[must_compile]
 
     def _run(self, program: _Program, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -114,9 +117,9 @@ class Calls:
         if cause and type(cause) is tf.errors.OutOfRangeError:  # How a script learns that its data has ended.
             return cause
         if isinstance(fault, CompileError):
-            fault = self._strings.explain(fault, (trace.graph for trace in private.traces(function)))
+            fault = self.strings.explain(fault, (trace.graph for trace in private.traces(function)))
         self._session.note_fault(fault)
-        return fault
+        return catchable(fault)
 
     def _note_remote_prints(self, graph: Graph) -> None:
         tpu = self._session.tpu

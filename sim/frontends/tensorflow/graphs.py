@@ -98,7 +98,7 @@ def _annotated(function: Function, trace: Traced | None, clusters: ClusterNames,
         n.name: _CAPTURE_NUMBER.sub("captured", n.name) for n in function.nodes if _CAPTURE_NUMBER.search(n.name)
     }
     names = _unique(wishes.items(), function.by_name.keys() - wishes.keys())
-    sources = _sources(trace.debug_info) if trace else {}
+    sources = _sources(trace.debug_info) if trace and trace.debug_info else {}
     operations = {op.name: op for op in trace.graph.get_operations()} if trace and trace.graph else {}
 
     def renamed(refs: Iterable[Ref]) -> tuple[Ref, ...]:

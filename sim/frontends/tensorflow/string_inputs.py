@@ -1,6 +1,6 @@
 """Naming the string that a script passes to a step. The graph no longer says which argument it was."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tpusim.borrowed.private import calling_line
 from tpusim.devices.faults import CompileError
+from tpusim.frontends.tensorflow.retraces import leaves
 
 _PADDING_OP = "XlaSetDynamicDimensionSize"
 
@@ -18,7 +19,7 @@ class StringInputs:
 
     def note(self, inputs: Mapping[str, Any]) -> None:
         """A cluster with these inputs is being traced."""
-        for path in (path for name, value in inputs.items() for path in _strings(name, value)):
+        for path in (path for name, value in inputs.items() for path, leaf in leaves(name, value) if _is_string(leaf)):
             self._messages.setdefault(tf.compat.v1.get_default_graph(), []).append(
                 f"{path} of the TPU step ({calling_line()}) is a string. It would cross to the cores there, and a TPU "
                 "core cannot hold strings.\n  fix: turn it into numbers in the dataset, with Dataset.map, or drop it."
@@ -32,9 +33,5 @@ class StringInputs:
         return CompileError(*named, *others) if named and is_about_strings else error
 
 
-def _strings(path: str, value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping | list | tuple):
-        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _strings(f"{path}[{key!r}]", each)
-    elif isinstance(value, str | bytes) or (tf.is_tensor(value) and getattr(value, "dtype", None) == tf.string):
-        yield path
+def _is_string(value: Any) -> bool:
+    return isinstance(value, str | bytes) or (tf.is_tensor(value) and getattr(value, "dtype", None) == tf.string)

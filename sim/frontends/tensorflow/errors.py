@@ -1,0 +1,34 @@
+"""A fault as a script meets it: ours, and also the error that TensorFlow would raise, so that its handlers work."""
+
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+
+from tpusim.channels.faults import Fault, Finding
+from tpusim.devices.faults import CompileError, DeviceLost, OutOfMemory, RuntimeFault
+
+_COUNTERPARTS = {
+    CompileError: tf.errors.InvalidArgumentError,
+    RuntimeFault: tf.errors.InvalidArgumentError,
+    OutOfMemory: tf.errors.ResourceExhaustedError,
+    DeviceLost: tf.errors.UnavailableError,
+}
+
+
+def catchable(fault: Fault) -> Fault:
+    """A hang has no counterpart, because TensorFlow would raise nothing."""
+    if isinstance(fault.__cause__, tf.errors.OpError):
+        return _both(type(fault), type(fault.__cause__))(*fault.findings)
+    kind = next((theirs for ours, theirs in _COUNTERPARTS.items() if isinstance(fault, ours)), None)
+    return _both(type(fault), kind)(*fault.findings) if kind else fault
+
+
+@cache
+def _both(ours: type[Fault], theirs: Any) -> type[Fault]:
+    def initialise(error: Fault, *findings: Finding) -> None:
+        theirs.__init__(error, None, None, str(ours(*findings)))
+        error.args = findings
+
+    members = {"__init__": initialise, "__reduce__": lambda error: (ours, error.args), "__module__": ours.__module__}
+    return type(ours.__name__, (ours, theirs), members)
