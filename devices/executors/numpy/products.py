@@ -12,7 +12,7 @@ from tpusim.devices.executors.numpy.movement import padded, strided, window_edge
 from tpusim.devices.hlo.elements import DType, bit_width, kind, working_dtype
 from tpusim.devices.hlo.types import Array
 
-# A convolution copies out about this many elements at a time, which stay in the cache, but enough rows for BLAS's speed.
+# A convolution copies out about this many elements at a time, to stay in the cache, but enough rows to suit BLAS.
 _PATCH_ELEMENTS, _PATCH_ROWS_MIN = 2**17, 256
 
 
