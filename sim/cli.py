@@ -15,6 +15,8 @@ from tpusim.flags import make_parser
 _BAD_INPUT = 2
 _INTERRUPTED = 130
 _READER_LEFT = 141
+_READ = ("program", "inputs", "recording", "first", "second")
+_WRITTEN = ("record", "json", "outputs", "trace", "html")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,6 +46,7 @@ def _execute(verb: str, options: dict[str, Any]) -> int:
         for name, path in bundled_scenarios().items():
             print(f"{name:<26}{headline(path)}", flush=True)
         return 0
+    _check_nothing_is_overwritten(options)
     json_file, outputs_file = options.pop("json", None), options.pop("outputs", None)
     for path in filter(None, (json_file, outputs_file)):
         check_writable(path)
@@ -53,6 +56,17 @@ def _execute(verb: str, options: dict[str, Any]) -> int:
     if outputs_file and report.ok:
         write_arrays(outputs_file, report.outputs)
     # A script's standard output is its own.
-    is_script = verb == "run" and options["program"].endswith(".py")
+    is_script = verb == "run" and options["program"].lower().endswith(".py")
     print(report, file=sys.stderr if is_script else sys.stdout, flush=True)
     return int(report.exit_code)
+
+
+def _check_nothing_is_overwritten(options: dict[str, Any]) -> None:
+    """A device, such as /dev/null, can take any number of them."""
+    uses: dict[str, str] = {}
+    for name in filter(options.get, (*_READ, *_WRITTEN)):
+        path = os.path.realpath(options[name])
+        if name in _WRITTEN and path in uses and (os.path.isfile(path) or not os.path.exists(path)):
+            raise InputError(f"--{name} would overwrite {options[name]}, which is also {uses[path]}.")
+        if name in _WRITTEN or os.path.exists(path):  # A scenario's name is no file.
+            uses[path] = f"given to --{name}" if name in _WRITTEN else "an input"

@@ -1,13 +1,24 @@
 """The command line's verbs and flags. Each is named after a function of `tpusim` and its keywords."""
 
-from argparse import SUPPRESS, ArgumentParser
+from argparse import SUPPRESS, Action, ArgumentParser
 from pathlib import Path
 
 from tpusim.settings import CHOICES
 
 
+class _ShowVersion(Action):
+    """Looking the version up would slow every other command's start."""
+
+    def __call__(self, parser: ArgumentParser, *arguments: object, **keywords: object) -> None:
+        from importlib.metadata import version
+
+        print("tpusim", version("tpusim"))
+        parser.exit()
+
+
 def make_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="tpusim", description="Run a TPU program without a TPU.", allow_abbrev=False)
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, default=SUPPRESS, help="show the version")
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
 
     def verb(name: str, purpose: str) -> ArgumentParser:

@@ -49,12 +49,14 @@ def load(program: PathLike, settings: Settings, options: ProgramOptions, *, purp
     if path.is_dir():
         check_options(options, "a SavedModel", {"inputs", "signature", "steps"})
         return _saved_model(path, settings, options)
-    if path.suffix == ".py":
+    if path.suffix.lower() == ".py":
         check_options(options, "a script", {"args"})
         return _script(path, settings, options)
-    if path.name.endswith(".hlo.pb"):
+    if path.name.lower().endswith(".hlo.pb"):
         check_options(options, "an HLO module", {"inputs", "cores"})
         return _hlo(path, settings, options, purpose)
+    if path.suffix.lower() == ".tpurec":
+        raise InputError(f"{path} is a recording. Run it with `tpusim replay`.")
     check_options(options, "a graph", {"inputs", "fetch", "target", "init", "steps", "auto_cluster"})
     return _graph(path, settings, options, purpose)
 

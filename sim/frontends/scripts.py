@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tpusim.advice import with_little_advice
-from tpusim.channels.faults import Fault
+from tpusim.channels.faults import Fault, Finding
 from tpusim.devices.faults import InputError, RuntimeFault
 from tpusim.files import read_bytes
 from tpusim.frontends.frameworks import attaching_frameworks
@@ -23,6 +23,13 @@ from tpusim.session import Session
 from tpusim.settings import Settings
 from tpusim.simulator import collecting_simulators
 from tpusim.user_frames import user_frames
+
+_NOTHING_SIMULATED = Finding(
+    "nothing_simulated",
+    "The script gave the TPU no work, so nothing was checked.\n"
+    "  fix: TensorFlow needs a TPUStrategy. A script that imports tpusim needs a Simulator, simulate_jax or "
+    "simulate_tensorflow.",
+)
 
 
 def is_scenario(path: Path) -> bool:
@@ -52,6 +59,8 @@ def run_on_host(session: Session, path: Path, arguments: Sequence[str]) -> Repor
 def _conclude(reports: Sequence[Report], fault: Fault | None, exit_code: int) -> Report:
     """A fault that the script caught stays among the findings, and is no failure."""
     report = with_fault(merge(reports), fault)
+    if not (fault or exit_code or report.findings or report.compilations or report.simulated_seconds):
+        report = replace(report, findings=(_NOTHING_SIMULATED,))
     return replace(report, findings=with_little_advice(report.findings), exit_code=exit_code or report.exit_code)
 
 

@@ -4,11 +4,13 @@ import pty
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import ml_dtypes
 import numpy as np
 import pytest
 
+import tpusim
 from support.graphs import Builder
 from support.programs import command, round_trip, rows, save, script
 from tpusim.bundled import bundled_scenarios
@@ -158,3 +160,12 @@ def test_a_base_run_imports_no_framework_and_no_ray(folder):
         "print({'jax', 'ray', 'tensorflow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_the_version_is_shown():
+    assert command("--version").stdout == f"tpusim {version('tpusim')}\n"
+
+
+def test_a_script_that_gives_the_tpu_no_work_is_told_so(tmp_path):
+    report = tpusim.run(script(tmp_path, "np.ones(3).sum()", name="TRAIN.PY"))
+    assert (report.status, [finding.kind for finding in report.findings]) == ("ok", ["nothing_simulated"])

@@ -329,3 +329,15 @@ def test_what_only_a_later_release_can_run_names_that_release(path):
     rewrite(path, from_the_future)
     with pytest.raises(tpusim.InputError, match=r"run\.tpurec.*cosmic_ray.*tpusim 99\.0"):
         tpusim.replay(path)
+
+
+def test_a_recording_is_not_taken_for_a_graph_and_overwrites_no_input(tmp_path, path):
+    train(path, 1)
+    with pytest.raises(tpusim.InputError, match="tpusim replay"):
+        tpusim.run(path)
+    program = script(tmp_path, "")
+    source = program.read_text()
+    for flags in (("--record", program), ("--record", path, "--json", path)):
+        done = command("run", program, *flags)
+        assert (done.returncode, "would overwrite" in done.stderr) == (2, True)
+    assert program.read_text() == source
