@@ -1,11 +1,11 @@
 """The time that one device spends computing."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from tpusim.devices.cost.fusion import REARRANGING, Fused, Kernel
-from tpusim.devices.cost.graph import Node
-from tpusim.devices.cost.layout import LANES, SUBLANES
+from tpusim.devices.cost.fusion import Fused, Kernel
+from tpusim.devices.cost.layout import vector_rate
+from tpusim.devices.cost.node import REARRANGING, Node
 from tpusim.devices.cost.residency import Residency
 from tpusim.devices.cost.work import Work, work_of
 from tpusim.devices.hardware.chips import Chip
@@ -55,14 +55,15 @@ def total_cost(costs: Iterable[Cost]) -> Cost:
 class KernelCosts:
     """The cost of each kernel in `fused`, and in the loops and branches that it holds.
 
-    A loop whose trip count is unknown counts once, and a conditional as its slowest branch.
+    A loop whose trip count is unknown counts once, and a conditional as its slowest branch. Kernels in
+    `recomputed` count twice.
     """
 
-    def __init__(self, fused: Fused, chip: Chip) -> None:
+    def __init__(self, fused: Fused, chip: Chip, recomputed: Collection[Kernel] = ()) -> None:
         self.of_kernel: dict[Kernel, Cost] = {}
-        self._chip = chip
+        self._chip, self._recomputed = chip, recomputed
         self.of_computation: dict[Fused, Cost] = {}
-        self._vector_rate = LANES * SUBLANES * chip.vector_slots * chip.cores_per_device * chip.clock_hertz
+        self._vector_rate = vector_rate(chip)
         self.total = self._total(fused)
 
     def calls(self, kernel: Kernel) -> list[tuple[Fused, int]]:
@@ -78,7 +79,8 @@ class KernelCosts:
             residency, works = Residency(fused), dict[Node, Work]()
             for kernel in fused.kernels:
                 is_kernel = kernel.lead.opcode not in _NOT_KERNELS
-                self.of_kernel[kernel] = self._kernel(kernel, residency, works) if is_kernel else self._control(kernel)
+                cost = self._kernel(kernel, residency, works) if is_kernel else self._control(kernel)
+                self.of_kernel[kernel] = cost.times(2) if kernel in self._recomputed else cost
             self.of_computation[fused] = total_cost(self.of_kernel[kernel] for kernel in fused.kernels)
         return self.of_computation[fused]
 

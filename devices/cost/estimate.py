@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from tpusim.devices.cost.compute import Cost, KernelCosts, OpCost, total_cost
 from tpusim.devices.cost.fusion import Fused, Kernel
-from tpusim.devices.cost.graph import Graph, Node
-from tpusim.devices.cost.memory import Memory, program_memory
+from tpusim.devices.cost.graph import Graph
+from tpusim.devices.cost.memory import Memory, plan_memory
 from tpusim.devices.cost.network import collective_seconds
+from tpusim.devices.cost.node import Node
 from tpusim.devices.cost.schedule import program_order
 from tpusim.devices.cost.timeline import Timeline, logical_bytes
 from tpusim.devices.hardware.slices import Slice
@@ -73,10 +74,10 @@ class Prices:
         self._tpu, self._grid, self._cores, self._answers = tpu, grid, cores, answers or {}
         self._groups: dict[tuple[object, ...], tuple[int, ...]] = {}
         self._entry = Fused(Graph(module.entry, tpu.chip))
-        self._costs = KernelCosts(self._entry, tpu.chip)
+        self.memory, recomputed = plan_memory(module, self._entry)
+        self._costs = KernelCosts(self._entry, tpu.chip, recomputed)
         self._timelines: dict[Fused, Timeline] = {}
         self._lay_out(self._entry)
-        self.memory = program_memory(module, tpu.chip, self._entry)
 
         # An instruction in a function that is called from several places gets an equal share of what they all cost.
         self._copies = Counter[Instruction]()

@@ -7,26 +7,29 @@ a kernel into the one that made its last operand, so that a matmul also does the
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tpusim.devices.cost.graph import Graph, Node
+from tpusim.devices.cost.graph import Graph
+from tpusim.devices.cost.layout import vector_rate
+from tpusim.devices.cost.node import MATMULS, REARRANGING, Node
 from tpusim.devices.cost.softmax import find_softmaxes
 from tpusim.devices.hlo.ir import COLLECTIVES, TRANSFERS
 
-MATMULS = frozenset({"convolution", "dot"})
-REARRANGING = frozenset({"bitcast", "copy", "reshape", "transpose"})
 # These run alone, on operands that are in memory.
 STANDALONE = frozenset(
     {
         *("batch-norm-grad", "batch-norm-inference", "batch-norm-training", "cholesky", "conditional", "custom-call"),
         *("fft", "gather", "opt-barrier", "rng", "rng-bit-generator", "scatter", "sort", "topk", "triangular-solve"),
-        *("select-and-scatter", "while", *COLLECTIVES, *TRANSFERS),
+        *("relayout", "select-and-scatter", "while", *COLLECTIVES, *TRANSFERS),
     }
 )
 # These can compute their operands as they go, but always produce an array.
 _ANCHORS = MATMULS | {"dynamic-update-slice", "reduce", "reduce-window"}
-_SHIFTING = frozenset({"concatenate", "pad", "reverse", "slice"})  # They read elements that were written earlier.
+# These read elements that were written earlier.
+_SHIFTING = frozenset({"concatenate", "pad", "reverse", "slice", "transpose"})
 _GIVEN = frozenset({"constant", "parameter"})
 _DEEPEST_RECOMPUTED = 64  # In operations. It also keeps this pass linear in a long chain.
 _MOST_SOURCES = 16
+# Of HBM's bandwidth, for each vector operation. With less, as on v5e, bytes moved are all that the compiler weighs.
+_SCARCE_BYTES_PER_OPERATION = 0.16
 
 
 @dataclass(eq=False)
@@ -59,15 +62,18 @@ class Fused:
         self.readers: dict[Node, list[Kernel]] = {}
         self._known = {} if known is None else known
         self._results = set(graph.results)
+        self._saves_bandwidth = graph.chip.hbm_bytes_per_second < _SCARCE_BYTES_PER_OPERATION * vector_rate(graph.chip)
         self._expressions: dict[Node, _Expression] = {}
         self._first_reader: dict[tuple[Node, int], Kernel] = {}
         self._stored: dict[Node, bool] = {}  # Where that is settled beforehand.
         self._apart: set[Node] = set()  # These start a kernel.
-        for softmax in find_softmaxes(graph):
+        self.softmaxes = find_softmaxes(graph)
+        for softmax in self.softmaxes:
             self._stored |= dict.fromkeys((softmax.exponentials, *softmax.stored_probabilities), True)
             self._stored[softmax.maxima] = False
-            self._stored[softmax.scores] = softmax.scores.opcode in _ANCHORS or not softmax.computes_scores
-            if not softmax.computes_scores:
+            self._stored[softmax.scores] = softmax.scores.opcode in _ANCHORS
+            if softmax.operand:
+                self._stored[softmax.operand] = True
                 self._apart.add(softmax.exponentials)
         self._stored |= dict.fromkeys(graph.results, True)
         for node in graph.nodes:
@@ -116,6 +122,10 @@ class Fused:
                 return True
             if user.opcode == "concatenate" and node.opcode == "slice":
                 return True
+            if user.opcode == "broadcast" and node.opcode == "compare" and node.array.rank > 1:  # A shared mask.
+                return True
+        if node.opcode == "broadcast" and _is_repetition(node):
+            return True
         if node in self._stored:
             return self._stored[node]
         if node.opcode in _ANCHORS or node.type is None or len(expression.sources) > _MOST_SOURCES:
@@ -130,7 +140,7 @@ class Fused:
             saved = 2 * expression.matmul.nbytes  # Its write, and its read by this value's kernel.
             return read + (uses + 1) * node.nbytes - saved <= uses * read
         large_sources = sum(8 * nbytes >= node.nbytes for nbytes in expression.sources.values())
-        if any(user.opcode in MATMULS or user.opcode in REARRANGING for user in users):
+        if not self._saves_bandwidth and any(user.opcode in MATMULS or user.opcode in REARRANGING for user in users):
             # A matmul computes a fused operand again for each block of its result.
             return large_sources > 1 and read >= 2 * node.nbytes
         return large_sources > 1 and read + (uses + 1) * node.nbytes <= uses * read
@@ -209,6 +219,15 @@ class Fused:
         for kernel in self.kernels:
             if kernel.lead.opcode not in STANDALONE:
                 kernel.writes = [each for each in kernel.writes if each in self.readers or each in self._results]
+
+
+def _is_repetition(broadcast: Node) -> bool:
+    """A new axis that is merged into an old one, as in upsampling. No kernel can index its source so."""
+    if broadcast.inputs[0].size == 1:
+        return False
+    sides = [side for side in broadcast.array.shape if side > 1]
+    reshapes = (user for user in broadcast.users if user.opcode == "reshape")
+    return any(sum(side > 1 for side in each.array.shape) < len(sides) for each in reshapes)
 
 
 def _extent(node: Node) -> int:

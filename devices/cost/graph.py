@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from tpusim.devices.cost.layout import padded_bytes
+from tpusim.devices.cost.node import Node
+from tpusim.devices.cost.relayout import mark_relayouts, pin_layouts
+from tpusim.devices.cost.rewrites import rewrite
 from tpusim.devices.hardware.chips import Chip
 from tpusim.devices.hlo.ir import COLLECTIVES, TRANSFERS, Computation, Instruction
 from tpusim.devices.hlo.loops import trip_count
@@ -12,29 +15,6 @@ from tpusim.devices.hlo.types import ArrayType, TupleType, Type
 _Tree: TypeAlias = "Node | tuple[_Tree, ...] | None"
 _EFFECTS = COLLECTIVES | TRANSFERS
 _PASS_THROUGH = frozenset({"add-dependency", "copy", "domain"})
-
-
-class Node:
-    """An operation and its array. One with a tuple for a result has no array, but a `part` node for each."""
-
-    __slots__ = ("called", "inputs", "instruction", "nbytes", "opcode", "parts", "size", "trips", "type", "users")
-
-    def __init__(self, instruction: Instruction, opcode: str, inputs: Sequence["Node"]) -> None:
-        self.instruction = instruction
-        self.opcode = opcode
-        self.inputs = inputs
-        self.users: list[Node] = []
-        self.type: ArrayType | None = None
-        self.size = 0
-        self.nbytes = 0  # With padding.
-        self.parts: Sequence[Node] = ()
-        self.called: Sequence[Graph] = ()  # Of a `while` or `conditional`.
-        self.trips: int | None = None
-
-    @property
-    def array(self) -> ArrayType:
-        assert self.type is not None
-        return self.type
 
 
 class Graph:
@@ -51,8 +31,11 @@ class Graph:
         self.parameters = list(self.nodes)
         self.results = list(_leaves(self._inline(computation, arguments)))
         self._link_live_nodes()
-        for node in self.effects:
-            _recognise_reduce_scatter(node, self.results)
+        if rewrite(self.nodes, set(self.results)):
+            self._link_live_nodes()
+        pin_layouts(self.nodes, set(self.results), chip)
+        if known is None:  # Only the entry computation's parameters come in layouts that are already chosen.
+            mark_relayouts(self.nodes, chip)
 
     def _add(self, instruction: Instruction, opcode: str, type_: Type | None, inputs: Sequence[Node]) -> Node:
         node = Node(instruction, opcode, inputs)
@@ -154,6 +137,8 @@ class Graph:
 
     def _link_live_nodes(self) -> None:
         live = {*self.parameters, *self.results, *self.effects}
+        for node in self.nodes:
+            node.users.clear()
         for node in reversed(self.nodes):
             if node in live:
                 for source in node.inputs:
@@ -175,16 +160,6 @@ def _before_broadcast(node: Node) -> Node:
     while node.opcode == "broadcast":
         node = node.inputs[0]
     return node
-
-
-def _recognise_reduce_scatter(node: Node, results: Sequence[Node]) -> None:
-    """XLA's partitioner writes an all-reduce and a slice, which the TPU compiler turns into one reduce-scatter."""
-    if node.opcode != "all-reduce" or len(node.users) != 1 or node.users[0].opcode != "dynamic-slice":
-        return
-    kept, groups = node.users[0], node.instruction.attrs["replica_groups"]
-    is_one_share = kept.size * len(groups[0]) == node.size if groups else kept.size < node.size
-    if is_one_share and node not in results:
-        node.opcode, node.type, node.size, node.nbytes = "reduce-scatter", kept.type, kept.size, kept.nbytes
 
 
 def _leaves(tree: _Tree) -> Iterator[Node]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from tpusim.devices.hlo.types import ArrayType
 
 LANES = 128
 SUBLANES = 8
+Tiling: TypeAlias = tuple[int, int]  # The axis that lies along the lanes, and that along the sublanes.
+Tilings: TypeAlias = tuple[Tiling, ...]
 _NARROW_BITS: Mapping[str, int] = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4}
 
 
@@ -24,13 +27,18 @@ class Layout:
     nbytes: int
 
 
-def choose_layout(type_: ArrayType, chip: Chip) -> Layout:
-    """The layout of a parameter or result: the order of axes that pads least."""
-    return _choose_layout(type_, chip.smallest_tile_bytes, chip.smallest_element_bits)
+def choose_layout(type_: ArrayType, chip: Chip, tiled: Tilings = ()) -> Layout:
+    """The order of axes that pads least. `tiled` has the only choices, unless it is empty."""
+    return _choose_layout(type_, tiled, chip.smallest_tile_bytes, chip.smallest_element_bits)
 
 
 def padded_bytes(type: ArrayType, chip: Chip) -> int:
     return choose_layout(type, chip).nbytes
+
+
+def vector_rate(chip: Chip) -> float:
+    """Operations on single elements, per second."""
+    return LANES * SUBLANES * chip.vector_slots * chip.cores_per_device * chip.clock_hertz
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -43,7 +51,7 @@ def _element_bits(dtype: np.dtype[np.generic]) -> int:
 
 
 @lru_cache(maxsize=1 << 14)
-def _choose_layout(type_: ArrayType, smallest_tile_bytes: int, smallest_bits: int) -> Layout:
+def _choose_layout(type_: ArrayType, tiled: Tilings, smallest_tile_bytes: int, smallest_bits: int) -> Layout:
     shape, bits = type_.shape, max(_element_bits(type_.dtype), smallest_bits)
     # Wider types are stored as several arrays of 32-bit words.
     smallest_tile = smallest_tile_bytes * 8 // min(bits, 32)
@@ -60,7 +68,7 @@ def _choose_layout(type_: ArrayType, smallest_tile_bytes: int, smallest_bits: in
         rest = (axis for axis in reversed(range(len(shape))) if axis not in (lane_axis, sublane_axis))
         return Layout((lane_axis, sublane_axis, *rest), (rows, LANES), tuple(padded), math.prod(padded) * bits // 8)
 
-    pairs = itertools.permutations(reversed(range(len(shape))), 2)
+    pairs = tiled or itertools.permutations(reversed(range(len(shape))), 2)
     return min(itertools.starmap(laid_out, pairs), key=lambda layout: layout.nbytes)
 
 

@@ -1,61 +1,113 @@
 """Which arrays are in HBM while each kernel runs."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import accumulate
 
-from tpusim.devices.cost.fusion import MATMULS, REARRANGING, Fused, Kernel
-from tpusim.devices.cost.graph import Node
+from tpusim.devices.cost.fusion import Fused, Kernel
+from tpusim.devices.cost.node import Node
 from tpusim.devices.cost.schedule import schedule
+
+_MOST_PEAKS = 64  # That `make_fit` lowers in turn. It keeps the work linear in the program's length.
 
 
 class Liveness:
-    """The memory of one computation. It may free or overwrite the parameters in `donated`."""
+    """The memory of one computation. It may free or overwrite the parameters in `donated`.
 
-    def __init__(self, fused: Fused, donated: Collection[Node], known: dict[Fused, "Liveness"] | None = None) -> None:
+    Arrays in `narrowed` take half their bytes. `known` gathers the computations of its loops and branches.
+    """
+
+    def __init__(
+        self, fused: Fused, donated: Collection[Node], narrowed: Collection[Node], known: dict[Fused, "Liveness"]
+    ) -> None:
         graph = fused.graph
         self._fused = fused
-        self._known = {} if known is None else known
-        constants = [node for node in graph.nodes if node.opcode == "constant" and node.size > 1]
-        self._kept = {*graph.results, *constants, *(each for each in graph.parameters if each not in donated)}
-        self.sizes = {node: node.nbytes for node in (*graph.parameters, *constants, *fused.readers)}
-        self.sizes |= {each: self._stored_bytes(each) for kernel in fused.kernels for each in kernel.writes}
-        self.order = schedule(fused, self.sizes, self._kept)
-        self._spans = self._find_spans([*graph.parameters, *constants])
+        given = [*graph.parameters, *(node for node in graph.nodes if node.opcode == "constant" and node.size > 1)]
+        self._kept = {*graph.results, *(each for each in given if each not in donated)}
+        arrays = (*given, *fused.readers, *(each for kernel in fused.kernels for each in kernel.writes))
+        self._sizes = {each: each.nbytes // 2 if each in narrowed else each.nbytes for each in arrays}
+        self.order = schedule(fused, self._sizes, self._kept)
+        self._spans = self._find_spans(given)
+        self._gaps: dict[Node, tuple[int, int]] = {}  # The steps for which a recomputed array is dropped.
+        # These are never dropped, nor are the operands of a recomputation. The compiler seldom gains by a softmax's.
+        self._pinned = self._kept | {softmax.exponentials for softmax in fused.softmaxes}
+        self.recomputed: set[Kernel] = set()
 
-        changes = [0] * (len(self.order) + 2)
-        for array, (first, last) in self._spans.items():
-            changes[first] += self.sizes[array]
-            changes[last + 1] -= self.sizes[array]
-        self.live_bytes = list(accumulate(changes))[:-1]  # During each kernel, and at the end.
-        self._inner = {step: self._hungriest_call(kernel) for step, kernel in enumerate(self.order) if kernel.called}
-        for step, (scratch_bytes, _) in self._inner.items():
-            self.live_bytes[step] += scratch_bytes
-        self.peak_bytes = max(self.live_bytes)
+        self._calls = {step: kernel for step, kernel in enumerate(self.order) if kernel.called}
+        self._known = known
+        for kernel in self._calls.values():
+            for called in kernel.called:
+                if called not in known:
+                    is_body = kernel.lead.opcode == "while" and called is kernel.called[0]
+                    known[called] = Liveness(called, set(called.graph.parameters) if is_body else (), narrowed, known)
+        self._add_up()
 
     def arrays_at_peak(self) -> Iterator[tuple[Node, int]]:
         """With their sizes, including those inside a loop or branch that runs then."""
         step = self.live_bytes.index(self.peak_bytes)
-        yield from ((each, self.sizes[each]) for each, (first, last) in self._spans.items() if first <= step <= last)
-        if step in self._inner:
-            inner = self._inner[step][1]
+        for array, (first, last) in self._spans.items():
+            start, end = self._gaps.get(array, (0, -1))
+            if first <= step <= last and not start <= step <= end:
+                yield array, self._sizes[array]
+        if step in self._calls:
+            _, inner = self._hungriest_call(self._calls[step])
             counted = {*inner._fused.graph.parameters, *inner._fused.graph.results}
             yield from (each for each in inner.arrays_at_peak() if each[0] not in counted)
 
-    def _stored_bytes(self, array: Node) -> int:
-        """A float32 array that only the matrix unit reads is stored as it will be rounded, in bfloat16."""
-        if array in self._kept or array.type is None or array.type.dtype != "float32" or array.opcode == "part":
-            return array.nbytes
-        writer = self._fused.writer[array]
-        uses = [user for user in array.users if user not in writer.nodes]
-        while uses and uses[-1].opcode in REARRANGING | MATMULS:
-            use = uses.pop()
-            if use.opcode in REARRANGING:
-                uses += use.users
-            elif set(use.instruction.attrs.get("precision_config", {}).get("operand_precision", ())) - {"DEFAULT"}:
-                return array.nbytes
-        feeds_matmuls = all(each.lead.opcode in MATMULS for each in self._fused.readers.get(array, ()))
-        return array.nbytes // 2 if feeds_matmuls and not uses and writer.extent else array.nbytes
+    def make_fit(self, limit: int) -> None:
+        """Like the compiler, drop arrays that wait across the peak and compute them again, until it is low enough."""
+        if self.peak_bytes <= limit:
+            return
+        uses: dict[Node, list[int]] = {}
+        for step, kernel in enumerate(self.order):
+            for array in (*kernel.reads, *kernel.writes):
+                uses.setdefault(array, []).append(step)
+        for _ in range(_MOST_PEAKS):
+            peak = self.peak_bytes
+            step = self.live_bytes.index(peak)
+            excess = self._drop_waiting_arrays(step, peak - limit, uses)
+            if excess > 0 and step in self._calls:
+                _, inner = self._hungriest_call(self._calls[step])
+                inner.make_fit(inner.peak_bytes - excess)
+            self._add_up()
+            if self.peak_bytes <= limit or self.live_bytes[step] >= peak:
+                return
+
+    def _drop_waiting_arrays(self, step: int, excess: int, uses: dict[Node, list[int]]) -> int:
+        """The largest first. It returns how much of `excess` is left."""
+        waiting = [array for array, (first, last) in self._spans.items() if first < step < last]
+        for array in sorted(waiting, key=lambda array: -self._sizes[array]):
+            writer = self._fused.writer.get(array)
+            if excess <= 0:
+                break
+            if not writer or not writer.extent or array.opcode == "dynamic-update-slice":
+                continue
+            if array in self._pinned or array in self._gaps:
+                continue
+            following = bisect_left(uses[array], step)
+            before, after = uses[array][following - 1 : following + 1]
+            operands = [each for each in writer.reads if each in self._spans]
+            saved = self._sizes[array] - sum(self._sizes[each] for each in operands if self._spans[each][1] < step)
+            if after == step or saved <= 0 or any(each in self._gaps for each in operands):
+                continue
+            self._gaps[array] = before + 1, after - 1
+            self._spans |= {each: (self._spans[each][0], max(self._spans[each][1], after)) for each in operands}
+            self._pinned.update(operands)
+            self.recomputed.add(writer)
+            excess -= saved
+        return excess
+
+    def _add_up(self) -> None:
+        changes = [0] * (len(self.order) + 2)
+        for sign, spans in ((1, self._spans), (-1, self._gaps)):
+            for array, (first, last) in spans.items():
+                changes[first] += sign * self._sizes[array]
+                changes[last + 1] -= sign * self._sizes[array]
+        self.live_bytes = list(accumulate(changes))[:-1]  # During each kernel, and at the end.
+        for step, kernel in enumerate(self.order):
+            self.live_bytes[step] += self._hungriest_call(kernel)[0] if kernel.called else kernel.lead.scratch_bytes
+        self.peak_bytes = max(self.live_bytes)
 
     def _find_spans(self, given: list[Node]) -> dict[Node, tuple[int, int]]:
         """The first and last step at which each array takes space."""
@@ -64,11 +116,12 @@ class Liveness:
         spans = {array: (0, last_read.get(array, -1)) for array in given}
         for step, kernel in enumerate(self.order):
             spans |= {array: (step, last_read.get(array, step)) for array in kernel.writes}
-            homeless = Counter(self.sizes[array] for array in kernel.writes) if kernel.overwritable else Counter()
+            homeless = Counter(self._sizes[array] for array in kernel.writes) if kernel.overwritable else Counter()
             for array in kernel.reads:
                 is_last_read = array in spans and last_read[array] == step
-                if is_last_read and array in kernel.overwritable and homeless[self.sizes[array]]:
-                    homeless[self.sizes[array]] -= 1
+                has_heir = homeless[self._sizes[array]] > 0 or kernel.lead.opcode == "while"
+                if is_last_read and array in kernel.overwritable and has_heir:
+                    homeless[self._sizes[array]] -= 1
                     spans[array] = spans[array][0], step - 1
         return spans
 
@@ -76,13 +129,9 @@ class Liveness:
         """The most that a loop's or conditional's computations need beyond their operands and results."""
         calls = []
         for fused in kernel.called:
-            graph = fused.graph
-            if fused not in self._known:
-                is_body = kernel.lead.opcode == "while" and fused is kernel.called[0]
-                self._known[fused] = Liveness(fused, set(graph.parameters) if is_body else (), self._known)
+            graph, inner = fused.graph, self._known[fused]
             outside = {*graph.parameters, *(graph.results if kernel.lead.opcode == "conditional" else ())}
-            inner = self._known[fused]
-            scratch_bytes = max(0, inner.peak_bytes - sum(each.nbytes for each in outside))
+            scratch_bytes = max(0, inner.peak_bytes - sum(inner._sizes.get(each, 0) for each in outside))
             calls.append((scratch_bytes + sum(map(_hoisted_bytes, set(graph.parameters) & set(graph.results))), inner))
         return max(calls, key=lambda call: call[0])
 

@@ -4,21 +4,22 @@ import heapq
 from collections import Counter
 from dataclasses import dataclass
 
-from tpusim.devices.cost.fusion import Fused
-from tpusim.devices.cost.graph import Graph, Node
+from tpusim.devices.cost.fusion import Fused, Kernel
+from tpusim.devices.cost.graph import Graph
 from tpusim.devices.cost.layout import choose_layout, padded_bytes
 from tpusim.devices.cost.liveness import Liveness
+from tpusim.devices.cost.narrowing import Narrowing
+from tpusim.devices.cost.node import Node
 from tpusim.devices.faults import OutOfMemory
 from tpusim.devices.hardware.chips import Chip
 from tpusim.devices.hlo.ir import Module
 from tpusim.devices.hlo.types import ArrayType
 
-__all__ = ["Buffer", "Memory", "check_fits", "format_bytes", "padded_bytes", "program_memory"]
+__all__ = ["Buffer", "Memory", "check_fits", "format_bytes", "padded_bytes", "plan_memory", "program_memory"]
 
 _LISTED_BUFFERS = 8
-_CURVE_POINTS = 400
 _NOTABLE_PADDING = 1.1
-_REMATERIALISABLE = 1.25  # An assumed bound on what the compiler's own recomputation can win back.
+_USUAL_ERROR = 0.1  # Of a peak. docs/cost-model.md has the measurements.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Buffer:
     type: ArrayType
     role: str  # argument, result or temporary
     padded_bytes: int
+    padded_shape: tuple[int, ...]
     count: int  # Of live buffers with this type and role. `place` is that of the first.
 
 
@@ -36,16 +38,23 @@ class Memory:
     peak_bytes: int
     result_bytes: int = 0  # Of results that need a buffer of their own.
     donatable_bytes: int = 0  # Of those that could have taken an argument's.
+    recomputed_bytes: int = 0  # How much higher the peak would be if nothing were computed again.
     largest: tuple[Buffer, ...] = ()  # Of the buffers that are live at the peak.
-    curve: tuple[tuple[str, int], ...] = ()  # The place and live bytes of kernels, from the first to the last.
 
 
-def program_memory(module: Module, chip: Chip, fused: Fused | None = None) -> Memory:
-    """`fused` is the entry computation's kernels, if the caller has them already."""
-    fused = fused or Fused(Graph(module.entry, chip))
+def program_memory(module: Module, chip: Chip) -> Memory:
+    return plan_memory(module, Fused(Graph(module.entry, chip)))[0]
+
+
+def plan_memory(module: Module, fused: Fused) -> tuple[Memory, set[Kernel]]:
+    """From the entry computation's kernels. It also gives those that run twice to make the program fit."""
+    chip = fused.graph.chip
     parameters, results = fused.graph.parameters, fused.graph.results
     homes = _result_homes(module, parameters, results)
-    liveness = Liveness(fused, {parameters[index] for index in homes.values()})
+    called: dict[Fused, Liveness] = {}
+    liveness = Liveness(fused, {parameters[index] for index in homes.values()}, Narrowing(fused).arrays, called)
+    plain_peak_bytes = liveness.peak_bytes
+    liveness.make_fit(chip.hbm_bytes)
     argument_bytes = sum(each.nbytes for each in parameters)
     fresh = [each for index, each in enumerate(results) if index not in homes]
     result_bytes = sum(each.nbytes for each in fresh)
@@ -53,14 +62,15 @@ def program_memory(module: Module, chip: Chip, fused: Fused | None = None) -> Me
     donatable = Counter(each.array for each in fresh) & Counter(parameters[index].array for index in undonated)
 
     roles = dict.fromkeys(results, "result") | dict.fromkeys(parameters, "argument")
-    return Memory(
+    memory = Memory(
         argument_bytes,
         max(liveness.peak_bytes, argument_bytes + result_bytes),
         result_bytes,
         sum(padded_bytes(type_, chip) * count for type_, count in donatable.items()),
-        _largest_buffers(liveness, roles),
-        _curve(liveness),
+        max(plain_peak_bytes - liveness.peak_bytes, 0),
+        _largest_buffers(liveness, roles, chip),
     )
+    return memory, {kernel for each in (liveness, *called.values()) for kernel in each.recomputed}
 
 
 def check_fits(memory: Memory, resident_bytes: int, chip: Chip, where: str) -> None:
@@ -80,13 +90,11 @@ def check_fits(memory: Memory, resident_bytes: int, chip: Chip, where: str) -> N
         f"but a {chip.name} device has {format_bytes(chip.hbm_bytes)}.",
         "  of which: " + ", ".join(f"{name} {format_bytes(size)}" for name, size in shares.items() if size),
         "  largest buffers at the peak:",
-        *(f"    {_describe(buffer, chip)}" for buffer in memory.largest),
+        *(f"    {_describe(buffer)}" for buffer in memory.largest),
         *(f"  fix: {remedy}" for remedy in _remedies(memory, resident_bytes, temporary_bytes, chip)),
     ]
-    if needed - temporary_bytes <= chip.hbm_bytes and needed <= chip.hbm_bytes * _REMATERIALISABLE:
-        lines.append(
-            "  This is close: the TPU compiler may still make it fit, by recomputing values at a cost in time."
-        )
+    if needed - chip.hbm_bytes <= min(temporary_bytes, _USUAL_ERROR * memory.peak_bytes):
+        lines.append("  This is close: the excess is within the estimate's error, so it may fit on a real TPU.")
     raise OutOfMemory("\n".join(lines))
 
 
@@ -109,34 +117,28 @@ def _result_homes(module: Module, parameters: list[Node], results: list[Node]) -
     return homes
 
 
-def _largest_buffers(liveness: Liveness, roles: dict[Node, str]) -> tuple[Buffer, ...]:
+def _largest_buffers(liveness: Liveness, roles: dict[Node, str], chip: Chip) -> tuple[Buffer, ...]:
     alike: dict[tuple[ArrayType, str, int], list[Node]] = {}
     for node, size in liveness.arrays_at_peak():
         if node.type:
             alike.setdefault((node.type, roles.get(node, "temporary"), size), []).append(node)
-    buffers = (Buffer(nodes[0].instruction.place, *kind, len(nodes)) for kind, nodes in alike.items())
+    buffers = []
+    for kind, nodes in alike.items():
+        layout = choose_layout(nodes[0].array, chip, nodes[0].tiled)
+        buffers.append(Buffer(nodes[0].instruction.place, *kind, layout.padded_shape, len(nodes)))
     return tuple(heapq.nlargest(_LISTED_BUFFERS, buffers, key=lambda each: each.padded_bytes * each.count))
-
-
-def _curve(liveness: Liveness) -> tuple[tuple[str, int], ...]:
-    """A long program is thinned to the highest kernel of each run of them."""
-    count, live = len(liveness.order), liveness.live_bytes
-    stride = count // _CURVE_POINTS + 1
-    runs = (range(start, min(start + stride, count)) for start in range(0, count, stride))
-    steps = (max(run, key=live.__getitem__) for run in runs)
-    return tuple((liveness.order[step].lead.instruction.place, live[step]) for step in steps)
 
 
 def _is_badly_padded(buffer: Buffer) -> bool:
     return buffer.type.rank > 0 and buffer.padded_bytes > buffer.type.nbytes * _NOTABLE_PADDING
 
 
-def _describe(buffer: Buffer, chip: Chip) -> str:
+def _describe(buffer: Buffer) -> str:
     type_, size = buffer.type, format_bytes(buffer.padded_bytes)
     if buffer.padded_bytes < type_.nbytes:
         size += f", narrowed from {format_bytes(type_.nbytes)}"
     elif _is_badly_padded(buffer):
-        padded = choose_layout(type_, chip).padded_shape
+        padded = buffer.padded_shape
         axis = max(range(type_.rank), key=lambda axis: padded[axis] / type_.shape[axis])
         size += f", {format_bytes(type_.nbytes)} unpadded: axis {axis} grows from {type_.shape[axis]} to {padded[axis]}"
     else:

@@ -1,7 +1,7 @@
 """Which arrays a kernel finds in on-chip memory rather than in HBM."""
 
-from tpusim.devices.cost.fusion import MATMULS, Fused, Kernel
-from tpusim.devices.cost.graph import Node
+from tpusim.devices.cost.fusion import Fused, Kernel
+from tpusim.devices.cost.node import MATMULS, Node
 from tpusim.devices.cost.work import is_matrix_vector
 
 # The compiler keeps a temporary on the chip if it takes at most this share of the space, for at most so many kernels.

@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Collection, Iterator, Mapping
 
-from tpusim.devices.cost.fusion import MATMULS, Fused, Kernel
-from tpusim.devices.cost.graph import Node
+from tpusim.devices.cost.fusion import Fused, Kernel
+from tpusim.devices.cost.node import MATMULS, Node
 from tpusim.devices.hlo.ir import COLLECTIVES
 
 _NEGLIGIBLE_SHARE = 0.002  # Of the largest array. Holding back so small a result only delays what needs it.

@@ -4,14 +4,17 @@ It reads the scores once and stores their exponentials in the type of the scores
 found by compiling attention of many sizes.
 """
 
+import math
 from dataclasses import dataclass
 
-from tpusim.devices.cost.graph import Graph, Node
+from tpusim.devices.cost.graph import Graph
 from tpusim.devices.cost.layout import LANES
+from tpusim.devices.cost.node import Node
 
 # The kernel computes the scores too, so that they are never stored, if the keys of one head fill at most this many
 # rows of the matrix unit. A mask takes half of the room.
 _MOST_KEY_ROWS = 2048
+_LONG_ROW = 4096  # From this length, a chip with a wide matrix unit stores the bare product for the kernel to read.
 _MOST_SEARCHED = 32
 
 
@@ -20,7 +23,7 @@ class Softmax:
     scores: Node
     maxima: Node
     exponentials: Node
-    computes_scores: bool
+    operand: Node | None  # What is stored for the kernel to read, unless it computes the scores itself.
     stored_probabilities: tuple[Node, ...]  # With wide heads, these are narrowed in a kernel of their own.
 
 
@@ -35,23 +38,31 @@ def find_softmaxes(graph: Graph) -> list[Softmax]:
         if not maxima or not {"divide", "reduce"} <= {user.opcode for user in node.users}:
             continue
         if (row := scores.size // maxima.size) <= chip.softmax_row_limit:
-            head_size, is_masked = _origin_of(scores)
+            product, is_masked = _origin_of(scores)
+            head_size = _depth(product) if product else 0
             room = row * head_size * (2 if is_masked else 1) / _MOST_KEY_ROWS
             narrowed = (each for user in node.users if user.opcode == "divide" for each in user.users)
             probabilities = (each for each in narrowed if each.opcode == "convert" and head_size >= LANES)
             stored = tuple(each for each in probabilities if len(each.users) > 1 or room <= LANES)
-            found.append(Softmax(scores, maxima, node, room <= chip.matrix_size, stored))
+            operand = scores if room > chip.matrix_size else None
+            if chip.matrix_size > LANES and row >= _LONG_ROW:
+                operand = product
+            found.append(Softmax(scores, maxima, node, operand, stored))
     return found
 
 
-def _origin_of(scores: Node) -> tuple[int, bool]:
-    """The depth of the product that the scores come from, or 0, and whether they were masked on the way."""
+def _origin_of(scores: Node) -> tuple[Node | None, bool]:
+    """The product that the scores come from, if any, and whether they were masked on the way."""
     nearby, is_masked = [scores], False
     for node in nearby:
         if node.opcode == "dot":
-            axes = node.instruction.attrs["dot_dimension_numbers"]["lhs_contracting_dimensions"]
-            return sum(node.inputs[0].array.shape[axis] for axis in axes), is_masked
+            return node, is_masked
         is_masked |= node.opcode in ("add", "select")
         if len(nearby) < _MOST_SEARCHED:
             nearby += [each for each in node.inputs if each.size == scores.size]
-    return 0, is_masked
+    return None, is_masked
+
+
+def _depth(product: Node) -> int:
+    axes = product.instruction.attrs["dot_dimension_numbers"]["lhs_contracting_dimensions"]
+    return math.prod(product.inputs[0].array.shape[axis] for axis in axes)

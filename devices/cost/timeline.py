@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tpusim.channels.keys import transfer_key
-from tpusim.devices.cost.fusion import MATMULS, STANDALONE, Kernel
-from tpusim.devices.cost.graph import Node
+from tpusim.devices.cost.fusion import STANDALONE, Kernel
 from tpusim.devices.cost.network import host_op_seconds, host_transfer_seconds
+from tpusim.devices.cost.node import MATMULS, Node
 from tpusim.devices.hardware.chips import Chip
 from tpusim.devices.hlo.ir import COLLECTIVES, RENDEZVOUS_KEY, Instruction
 

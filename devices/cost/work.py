@@ -4,15 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tpusim.devices.cost.fusion import MATMULS, REARRANGING
-from tpusim.devices.cost.graph import Node
 from tpusim.devices.cost.layout import LANES, SUBLANES, round_up
+from tpusim.devices.cost.node import MATMULS, REARRANGING, Node
 from tpusim.devices.hardware.chips import Chip
 
 # Vector instructions for one element. An opcode that is not listed takes one.
 _VECTOR_COST: Mapping[str, float] = {
     **dict.fromkeys((*REARRANGING, "bitcast-convert", "broadcast", "dynamic-slice", "dynamic-update-slice"), 0),
-    **dict.fromkeys(("concatenate", "iota", "pad", "reverse", "slice"), 0),
+    **dict.fromkeys(("concatenate", "iota", "pad", "relayout", "reverse", "slice"), 0),
     "convert": 0.5,
     **dict.fromkeys(("divide", "exponential", "log", "rsqrt", "sqrt", "tanh"), 3),
     **dict.fromkeys(("erf", "exponential-minus-one", "log-plus-one", "logistic"), 8),

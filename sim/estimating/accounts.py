@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from tpusim.advice import advise
 from tpusim.channels.faults import Fault, Finding
 from tpusim.channels.keys import Direction, tensor_key, transfer_key
-from tpusim.devices.cost.memory import check_fits
+from tpusim.devices.cost.memory import check_fits, format_bytes
 from tpusim.devices.cost.network import host_transfer_seconds
 from tpusim.devices.hardware.chips import Chip
 from tpusim.devices.planning.planner import channel_key
@@ -88,7 +88,7 @@ def explained(report: Report, launches: Launches, chip: Chip, on_host: Assumed |
     memories = (part.memory for priced in launches for part in priced.parts)
     fullest = max(memories, key=lambda memory: memory.peak_bytes, default=None)
     channels, round_trips = _traffic(launches)
-    findings = (*report.findings, *_assumed_flow(launches, on_host or Assumed()))
+    findings = (*report.findings, *_recomputation(launches), *_assumed_flow(launches, on_host or Assumed()))
     report = replace(report, findings=findings, channels=channels, host_round_trips=round_trips)
     report = replace(report, digest="", timing_digest="", executors=())
     return Estimate(
@@ -108,6 +108,18 @@ def _listing(kind: str, what: str, places: Iterable[str], fix: str) -> Iterator[
     if distinct := list(dict.fromkeys(places)):
         more = [f"and {len(distinct) - _PLACES_MAX} more"] if len(distinct) > _PLACES_MAX else []
         yield Finding(kind, "\n  ".join([f"{what}:", *distinct[:_PLACES_MAX], *more, f"fix: {fix}."]))
+
+
+def _recomputation(launches: Launches) -> Iterator[Finding]:
+    tight = (
+        f"{priced.place}, which would otherwise need {format_bytes(memory.peak_bytes + memory.recomputed_bytes)}"
+        for priced in launches
+        for memory in (part.memory for part in priced.parts)
+        if memory.recomputed_bytes and memory.peak_bytes <= priced.chip.hbm_bytes
+    )
+    what = "These programs fit only if the compiler drops arrays and computes them again. It usually does, not always"
+    fix = "use a smaller batch, or choose what to recompute yourself (jax.checkpoint, tf.recompute_grad)"
+    yield from _listing("tight_memory", what, tight, fix)
 
 
 def _assumed_flow(launches: Launches, on_host: Assumed) -> Iterator[Finding]:

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from tpusim.devices.cost.memory import check_fits, padded_bytes, program_memory
 from tpusim.devices.faults import OutOfMemory
 from tpusim.devices.hardware.chips import builtin_chip
 from tpusim.devices.hlo.builder_arrays import concatenate, dynamic_update_slice, reverse, take_range, transpose
-from tpusim.devices.hlo.builder_reductions import reduce
+from tpusim.devices.hlo.builder_reductions import Window, convolve, reduce, reduce_window
 from tpusim.devices.hlo.ir import Origin
 
 V5E = builtin_chip("v5e")
@@ -99,6 +100,47 @@ def test_attention_stores_what_the_compilers_softmax_does(length, scores):
     assert peak_mib(attention, *types) == pytest.approx(scores * 65536 * length * 4 / MIB + 16, rel=0.02)
 
 
+def test_float32_that_only_matmuls_read_is_stored_in_bfloat16():
+    def layers(activation):
+        return lambda x, w: reduce(matmul(activation(matmul(x, w)), w), "add", [0, 1])
+
+    types = f32(16384, 128), f32(128, 128)
+    assert peak_mib(layers(lambda x: reverse(x, [0])), *types) == 8 + 4
+    assert peak_mib(layers(lambda x: x.map("tanh")), *types) == 8 + 8
+
+
+def test_a_cumulative_sum_and_a_reshape_across_tiles_need_copies():
+    def running_total(x):
+        return reduce_window(x, "add", [Window(size=1), Window(size=1024, padding_low=1023)])
+
+    assert peak_mib(running_total, SQUARE) == 4 + 4 + 4
+    assert peak_mib(lambda x: reduce(x.reshape((8, 128, 1024)), "add", [1]), SQUARE) == 4
+    assert peak_mib(lambda x: reduce(x.reshape((1024, 512, 2)), "add", [1]), SQUARE) == 4 + 4
+
+
+def test_a_convolution_pads_a_short_batch_or_short_features_and_the_finding_says_which():
+    def twice(x, kernel):
+        for _ in range(2):
+            x = convolve(x, kernel, [Window(size=1)] * 2, ((0, 3, 1, 2), (2, 3, 0, 1), (0, 3, 1, 2)))
+        return reduce(x, "add", [0, 1, 2, 3])
+
+    memory = program_memory(program(twice, bf16(16, 128, 128, 32), bf16(1, 1, 32, 32)), V5E)
+    assert round(memory.peak_bytes / MIB) == 16 + 4 * 16
+    with pytest.raises(OutOfMemory, match="axis 3 grows from 32 to 128"):
+        check_fits(memory, V5E.hbm_bytes, V5E, "the step")
+
+
+@pytest.mark.parametrize(("room", "peak", "saved"), [(40, 40, 0), (39, 32, 8), (31, 32, 8)])
+def test_an_array_that_waits_across_the_peak_is_recomputed_only_if_room_is_short(room, peak, saved):
+    def main(x):
+        early = matmul(x, x).map("tanh")
+        first = matmul(early, x).map("tanh")
+        return reduce(matmul(matmul(matmul(first, x).map("tanh"), first).map("tanh"), early), "add", [0, 1])
+
+    memory = program_memory(program(main, bf16(2048, 2048)), replace(V5E, hbm_bytes=room * MIB + 1024))
+    assert (memory.peak_bytes // MIB, memory.recomputed_bytes // MIB) == (peak, saved)
+
+
 def test_a_loop_fills_its_stack_in_place_and_adds_its_own_temporaries():
     def scan(x):
         def body(index, stack):
@@ -126,10 +168,9 @@ def test_scalars_empty_arrays_and_constants():
     assert (memory.argument_bytes, memory.peak_bytes) == (512, 512 + 512 + 512 + 4096)
 
 
-def test_the_curve_rises_to_the_peak_and_pickles():
+def test_the_largest_buffers_add_up_to_the_peak_and_pickle():
     memory = program_memory(program(lambda x: reduce(matmul(matmul(x, x), x), "add", [0]), bf16(1024, 1024)), V5E)
-    assert [round(live / MIB) for _, live in memory.curve] == [4, 4]
-    assert max(live for _, live in memory.curve) == memory.peak_bytes
+    assert sum(each.padded_bytes * each.count for each in memory.largest) == memory.peak_bytes
     assert pickle.loads(pickle.dumps(memory)) == memory
 
 

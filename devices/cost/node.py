@@ -1,0 +1,42 @@
+"""One operation of a cost graph."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tpusim.devices.cost.layout import Tilings
+from tpusim.devices.hlo.ir import Instruction
+from tpusim.devices.hlo.types import ArrayType
+
+if TYPE_CHECKING:
+    from tpusim.devices.cost.graph import Graph
+
+MATMULS = frozenset({"convolution", "dot"})
+REARRANGING = frozenset({"bitcast", "copy", "reshape", "transpose"})
+
+
+class Node:
+    """An operation and its array. One with a tuple for a result has no array, but a `part` node for each."""
+
+    __slots__ = (
+        *("called", "inputs", "instruction", "nbytes", "opcode", "parts", "scratch_bytes", "size", "tiled", "trips"),
+        *("type", "users"),
+    )
+
+    def __init__(self, instruction: Instruction, opcode: str, inputs: Sequence["Node"]) -> None:
+        self.instruction = instruction
+        self.opcode = opcode
+        self.inputs = inputs
+        self.users: list[Node] = []
+        self.type: ArrayType | None = None
+        self.size = 0
+        self.nbytes = 0  # With padding.
+        self.scratch_bytes = 0  # Held only while it runs.
+        self.tiled: Tilings = ()  # The layouts that it may have, where the choice is not free.
+        self.parts: Sequence[Node] = ()
+        self.called: Sequence[Graph] = ()  # Of a `while` or `conditional`.
+        self.trips: int | None = None
+
+    @property
+    def array(self) -> ArrayType:
+        assert self.type is not None
+        return self.type
