@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import tpusim
-from tpusim.borrowed.private import without_device_autotuning
+from tpusim.borrowed.private import without_autotuning
 
 REPLICAS = 8
 WARM_UP_STEPS = 5
@@ -73,7 +73,7 @@ def time_mirrored(name: str, steps: int) -> tuple[float, float]:
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * REPLICAS)
     mirrored = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(REPLICAS)])
-    with without_device_autotuning():  # As under tpusim.
+    with without_autotuning():  # As under tpusim.
         return time_steps(mirrored, WORKLOADS[name], steps)
 
 

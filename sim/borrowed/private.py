@@ -24,7 +24,8 @@ if ".".join(tf.__version__.split(".")[:2]) not in TESTED_VERSIONS:
 # ruff: noqa: E402
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.data.ops import multi_device_iterator_ops, structured_function
+from tensorflow.python.client import session
+from tensorflow.python.data.ops import dataset_ops, multi_device_iterator_ops, structured_function
 from tensorflow.python.distribute import tpu_strategy
 from tensorflow.python.distribute.cluster_resolver.tpu.tpu_cluster_resolver import TPUClusterResolver
 from tensorflow.python.eager import context, record
@@ -286,16 +287,31 @@ def mapping_devices(local: Callable[[str], str], unmapped_ops: frozenset[str]) -
         yield
 
 
-def without_device_autotuning() -> Any:
-    """A distributed iterator has a fixed prefetch buffer for each device, and yet a thread to tune each.
+@contextmanager
+def without_autotuning() -> Iterator[None]:
+    """Each iterator has a thread that tunes its buffers, and a distributed one has another for each device.
 
     On a busy machine such a thread can miss its cancellation, and deleting the iterator then waits a minute for it.
     """
     options = tf.data.Options()
     options.autotune.enabled = False
-    return _wrapping(
-        multi_device_iterator_ops, "_create_device_dataset", lambda make, *args: make(*args).with_options(options)
-    )
+
+    def untuned(original: Callable[..., Any], *args: Any) -> Any:
+        return original(*args).with_options(options)
+
+    # Every dataset passes through _apply_debug_options just before it gets an iterator.
+    with _wrapping(dataset_ops.DatasetV2, "_apply_debug_options", untuned):
+        yield
+
+
+def watching_sessions(on_run: Callable[[Any], None]) -> Any:
+    """`on_run` is given the graph each time a TensorFlow 1 Session is about to run a part of it."""
+
+    def run(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+        on_run(runner.graph)
+        return original(runner, *args, **kwargs)
+
+    return _wrapping(session.BaseSession, "run", run)
 
 
 def device_name(device: Any) -> str:

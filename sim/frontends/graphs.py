@@ -19,6 +19,7 @@ from tpusim.graph.ir import Graph, Node, Ref, Shape
 from tpusim.graph.reader import parse_ref
 from tpusim.host.ahead_of_time import Surveyor, compile_ahead, names_a_large_shape
 from tpusim.host.dataflow import DEAD, Schedule, Values, needed_nodes
+from tpusim.host.detours import detour_costs
 from tpusim.host.idle_senders import idle_senders
 from tpusim.host.interpreter import Callbacks, Interpreter
 from tpusim.jit.pipeline import Step, cluster_step
@@ -211,6 +212,8 @@ class GraphProgram:
             survey = compile_ahead(
                 self._graph, self._needed(arrays, fetches, targets), arrays, self._interpreter.compiler
             )
+            for finding in detour_costs(self._graph, survey, self._session.tpu.chip) if self._refusal else ():
+                self._session.machine.ledger.note(finding)
             # Neither the exchanges that we added, nor the shape of a host op that we lack, is the user's mistake.
             noise = [AUTOMATIC_HOST_COMPUTE] if self._refusal else []
             noise += [NEEDS_STATIC_SHAPE] if borrowed.INSTALL_EXTRA in str(first) else []

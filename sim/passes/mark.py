@@ -117,13 +117,18 @@ class _Marking:
     def marked_functions(self) -> list[Function]:
         """The cluster's own function first."""
         labels, numbers = Names(place.node.text(LABEL) for place in self._places), count()
+        given = {place: place.node.text(LABEL) for place in self._host}
         nodes: dict[Function, list[Node]] = {self._cluster.function: []}
         for place in self._walk(self._cluster.function):
             node = place.node
             if place not in self._host:
                 node = without_attrs(node, LABEL) if on_host(node) else node
             elif not on_host(node):
-                node = with_attrs(node, {LABEL: labels.fresh(f"auto{next(numbers)}").encode()})
+                if self._states_a_host_shape(place):
+                    given[place] = given[_Place(place.function, place.function.by_name[node.inputs[0].node])]
+                else:
+                    given[place] = labels.fresh(f"auto{next(numbers)}")
+                node = with_attrs(node, {LABEL: given[place].encode()})
             nodes.setdefault(place.function, []).append(node)
         return [replace(function, nodes=tuple(each)) for function, each in nodes.items()]
 

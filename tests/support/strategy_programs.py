@@ -171,5 +171,5 @@ if __name__ == "__main__":
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 8)
     mirrored = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(8)])
-    with private.without_device_autotuning():
+    with private.without_autotuning():
         np.savez(sys.argv[1], **{name: run(name, mirrored) for name in PROGRAMS})

@@ -231,3 +231,27 @@ def test_two_steps_of_one_name_have_channels_of_their_own(simulator, strategy):
         step(tf.constant(1.0))
     keys = {channel.key for channel in simulator.report().channels}
     assert keys == {f"host_compute_channel_{c}_{c}_0" for c in ("cluster_step", "cluster_step_1")}
+
+
+def test_no_iterator_has_a_tuning_thread_that_its_deletion_could_wait_for(strategy, monkeypatch):
+    from tensorflow.core.framework.dataset_options_pb2 import Options
+    from tensorflow.python.ops import gen_dataset_ops as ops
+
+    tuned, make_iterator = [], ops.make_iterator
+
+    def watch(dataset, iterator):
+        tuned.append(Options.FromString(ops.get_options(dataset).numpy()).autotune_options)
+        return make_iterator(dataset, iterator)
+
+    monkeypatch.setattr(ops, "make_iterator", watch)
+    data = tf.data.Dataset.range(99).map(tf.square, tf.data.AUTOTUNE).batch(8).prefetch(tf.data.AUTOTUNE)
+    plain, distributed = iter(data), iter(strategy.experimental_distribute_dataset(data))
+    assert local(strategy, next(distributed)) == [[each] for each in next(plain).numpy()]
+    assert [each.HasField("enabled") and not each.enabled for each in tuned] == [True] * 9
+
+
+def test_a_session_with_a_tpu_graph_is_refused_with_the_ways_out(simulator):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        assert session.run(tf.constant(1)) == 1
+        with pytest.raises(tpusim.InputError, match="write_graph"):
+            session.run(tf.compat.v1.tpu.rewrite(tf.sin, [tf.ones(2)]))

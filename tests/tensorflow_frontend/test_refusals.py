@@ -1,6 +1,7 @@
 """What a TPU refuses, in situations from public bug reports."""
 
 import inspect
+import re
 
 import numpy as np
 import pytest
@@ -45,7 +46,9 @@ def test_a_rotation_layer_is_named_with_its_op(simulator, strategy):
         line_of("model.fit"),
     ):
         assert part in finding.message
-    assert simulator.report().findings[0] == finding
+    first, cost = simulator.report().findings
+    assert first == finding
+    assert re.search(r"V3 .*/spin.*: 108 B to the host and 64 B back, .*us in transit", cost.message)
 
 
 @pytest.mark.parametrize("soft_placement", [False, True])

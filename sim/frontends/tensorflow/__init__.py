@@ -27,7 +27,7 @@ def attach(session: Session, *, every_function: bool = False) -> Iterator[None]:
         private.seeded(session.settings.seed),
         standing_in(session.tpu),
         placement.installed(),
-        private.without_device_autotuning(),
+        private.without_autotuning(),
         resources.installed(),
         private.watching_clusters(calls.strings.note),
         private.watching_traces(calls.retraces.note),

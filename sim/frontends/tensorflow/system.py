@@ -9,6 +9,7 @@ from unittest.mock import patch
 import tensorflow as tf
 
 from tpusim.borrowed import private
+from tpusim.devices.faults import InputError
 from tpusim.devices.hardware.slices import Slice
 from tpusim.passes.assignment import serialized_topology
 
@@ -18,10 +19,19 @@ def standing_in(tpu: Slice) -> Iterator[None]:
     with ExitStack() as stack:
         topology = tf.tpu.experimental.Topology(serialized_topology(tpu))
         stack.enter_context(private.standing_in_for_system(_metadata(tpu), topology))
+        stack.enter_context(private.watching_sessions(_refuse_session))
         for config in (tf.config, tf.compat.v1.config, tf.compat.v2.config):
             for name in ("experimental_connect_to_cluster", "experimental_connect_to_host"):
                 stack.enter_context(patch.object(config, name, lambda *args, **kwargs: None))
         yield
+
+
+def _refuse_session(graph: Any) -> None:
+    if any(op.type in ("ConfigureDistributedTPU", "TPUReplicateMetadata") for op in graph.get_operations()):
+        raise InputError(
+            f"{private.calling_line()} runs a graph for a TPU in a TensorFlow 1 Session, which is not simulated. Trace "
+            "it in a tf.function, or save it with tf.io.write_graph and give that file to `tpusim run`."
+        )
 
 
 def _metadata(tpu: Slice) -> Any:
