@@ -28,6 +28,7 @@ from tpusim.passes.approximations import approximations
 from tpusim.passes.mirror import unportable_mirrors
 from tpusim.passes.pipeline import split_graph
 from tpusim.passes.soften import AUTOMATIC_HOST_COMPUTE, allow_soft_placement
+from tpusim.passes.vocabulary import CORE_ONLY
 from tpusim.session import Session
 
 _SHOWN_MAX = 8
@@ -175,6 +176,9 @@ class GraphProgram:
                 self._session.inspect(executable, cluster.place)
 
     def _clustered(self, nodes: Sequence[Node], feeds: Sequence[Ref], fetches: Sequence[Ref]) -> Step:
+        if strays := [node for node in nodes if node.op in CORE_ONLY]:
+            problem = "runs only on a TPU core, and is in no cluster.\n  fix: call it inside a replicated step."
+            raise CompileError(*(f"{node.origin} {problem}" for node in strays))
         session, step = self._session, Step(self._graph, nodes, feeds, fetches)
         clustered = cluster_step(
             step, auto=self._auto_cluster, observe=session.dumper.write_graph, note=session.machine.ledger.note

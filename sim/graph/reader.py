@@ -1,6 +1,6 @@
 """Read a GraphDef, binary or text, into a verified Graph."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -194,7 +194,7 @@ class _Reader:
             nodes.append(
                 Node(node.name, node.op, tuple(refs), control, node.attrs, node.dtypes, node.device, node.source)
             )
-        return sort_nodes(nodes), outputs
+        return sort_nodes(_after_their_tokens(nodes)), outputs
 
     def _node(self, proto: Any, function: str, bindings: Mapping[str, Any]) -> tuple[Node, Mapping[str, range]]:
         source = self._sources.get((function, proto.name), "")
@@ -296,3 +296,12 @@ def _resolve(
     else:
         return None
     return refs if whole == text else refs[index : index + 1] or None
+
+
+def _after_their_tokens(nodes: Sequence[Node]) -> Iterator[Node]:
+    """A core makes its transfers in the order of their tokens, wherever the file lists them."""
+    names = {node.name for node in nodes}
+    for node in nodes:
+        tokens = (each.decode(errors="replace") for each in node.attrs.get("_xla_token_input_nodes", ()))
+        waits = [name for name in tokens if name in names and name not in node.predecessors]
+        yield replace(node, control=(*node.control, *waits)) if waits else node

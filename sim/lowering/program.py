@@ -1,6 +1,5 @@
 """Lowers functions node by node, and gathers every error on the way."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,10 +15,9 @@ from tpusim.lowering.ops import CALL_RULE, LIST_ARITHMETIC, RULES
 from tpusim.lowering.ops.slicing import BOUNDED_SLICES
 from tpusim.lowering.rules import Call, Check, NotBuiltIn, NotConstant, Rule, require
 from tpusim.lowering.values import AlreadyReported, Deferred, Failed, Symbol, TensorList, Variable
+from tpusim.passes.vocabulary import logical_core as logical_core_of
 
-_LOGICAL_CORE = re.compile(r"TPU_REPLICATED_CORE:(\d+)")
 _TO_THE_HOST = "Move it to the host with outside compilation, or turn on soft device placement"
-_EXTRA = "It needs the `tensorflow` extra (pip install 'tpusim[tensorflow]')"
 
 
 @dataclass
@@ -117,13 +115,14 @@ class Program:
     def _lower_or_report(self, node: Node, outputs: Mapping[str, Sequence[Symbol]]) -> list[Symbol]:
         inputs = [outputs[ref.node][ref.slot] for ref in node.inputs]
         try:
-            if chosen := _LOGICAL_CORE.search(node.device):
-                self.place_on(int(chosen[1]))
+            if (chosen := logical_core_of(node)) is not None:
+                self.place_on(chosen)
             self._check_tokens(node)
             results = self._lower(node, inputs)
             return results if self.builder.scope is self.builder.entry else list(map(self.simplified, results))
         except NotBuiltIn as error:
-            self.errors.append(f"{node.origin}: a TPU supports {error}, but tpusim has no built-in lowering. {_EXTRA}.")
+            lack = f"a TPU supports {error}, but tpusim has no built-in lowering"
+            self.errors.append(f"{node.origin}: {lack}.\n  fix: {borrowed.INSTALL_EXTRA}.")
         except BuildError as error:
             self.errors.append(f"{node.origin}: {error}.")
         except AlreadyReported:

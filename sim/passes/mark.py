@@ -14,7 +14,7 @@ from tpusim.graph.verify import describe
 from tpusim.passes.clusters import Cluster, Site, map_clusters
 from tpusim.passes.edit import Names, outputs, with_attrs, without_attrs
 from tpusim.passes.isolate import passes_on, private_functions
-from tpusim.passes.vocabulary import CORE_TRANSFERS, LABEL, PRIVATE, first_argument, on_host
+from tpusim.passes.vocabulary import CORE_ONLY, LABEL, PRIVATE, first_argument, on_host
 
 _TO_THE_HOST = (
     "Wrap it in tf.compat.v1.tpu.outside_compilation, or call tf.config.set_soft_device_placement(True) before tracing"
@@ -24,10 +24,6 @@ _NEVER_IN_A_CLUSTER = {
     "Placeholder": "Make it outside the replicated function, and pass it in",
     "Switch": _V1_CONTROL_FLOW,
     "Merge": _V1_CONTROL_FLOW,
-}
-_CORE_ONLY = CORE_TRANSFERS | {
-    *("AllToAll", "CollectivePermute", "CrossReplicaSum", "XlaAllReduce", "XlaReduceScatter", "XlaReplicaId"),
-    *("InfeedDequeue", "InfeedDequeueTuple", "OutfeedEnqueue", "OutfeedEnqueueTuple"),
 }
 _VARIABLE_WRITES = (
     *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceStridedSliceAssign"),
@@ -110,7 +106,7 @@ class _Marking:
                     f"{describe(each)} runs only on a TPU core, but {'it' if each is node else where} is on the host. "
                     "Move it out of the outside-compiled code, and out of any loop or branch that carries strings."
                     for each in self._with_inner_nodes(node)
-                    if each.op in _CORE_ONLY
+                    if each.op in CORE_ONLY
                 )
         return problems
 

@@ -23,6 +23,10 @@ PARTITIONED_INPUTS = ("TPUPartitionedInput", "TPUPartitionedInputV2")
 PARTITIONED_OUTPUTS = ("TPUPartitionedOutput", "TPUPartitionedOutputV2")
 HOST_TRANSFERS = frozenset({"_XlaRecvAtHost", "_XlaSendFromHost", "_XlaRecvAtHostV2", "_XlaSendFromHostV2"})
 CORE_TRANSFERS = frozenset({"XlaHostCompute", "_XlaHostComputeMlir", "XlaSendToHost", "XlaRecvFromHost"})
+CORE_ONLY = CORE_TRANSFERS | {
+    *("AllToAll", "CollectivePermute", "CrossReplicaSum", "XlaAllReduce", "XlaReduceScatter", "XlaReplicaId"),
+    *("InfeedDequeue", "InfeedDequeueTuple", "OutfeedEnqueue", "OutfeedEnqueueTuple"),
+}
 
 _LOGICAL_CORE = re.compile(r"TPU_REPLICATED_CORE:(\d{1,9})")
 

@@ -169,3 +169,9 @@ def test_source_lines_come_from_tensorflows_debug_info():
     assert (
         parse_graph(proto.SerializeToString()).by_name["y"].source == f"{__file__}:{model.__code__.co_firstlineno + 1}"
     )
+
+
+def test_a_node_comes_after_those_whose_tokens_it_takes():
+    tokens = "attr { key: '_xla_token_input_nodes' value { list { s: ['_xla_token_arg_node', 'first'] } } }"
+    graph = parse_graph((X + node("second", "Neg", "x", attrs=FLOAT + tokens) + node("first", "Neg", "x")).encode())
+    assert [(each.name, each.control) for each in graph.nodes[1:]] == [("first", ()), ("second", ("first",))]

@@ -136,7 +136,7 @@ def test_every_error_is_reported_once_and_none_follows_from_another(monkeypatch)
         "loop variable 1 enters as float32[6] and leaves as float32[12]",
         "branches disagree about result 0 (float32[6] and float32[])",
         "MatrixLogarithm has no TPU kernel",
-        "a TPU supports Cholesky, but tpusim has no built-in lowering. It needs the `tensorflow` extra",
+        "a TPU supports Cholesky, but tpusim has no built-in lowering.\n  fix: install the `tensorflow` extra",
         "cannot reshape int32[]",
     ]
     assert len(found) == len(expected)

@@ -313,3 +313,10 @@ def test_an_argument_has_the_name_of_the_user_s_input(monkeypatch):
         return g.Reshape(x, g.Cast(g.DiagPart(x), DstT=DType.INT32))
 
     assert "argument 'features'" in compile_errors(body, monkeypatch)[0]
+
+
+def test_a_collective_outside_any_cluster_is_not_called_a_missing_kernel():
+    g = Builder()
+    total = g.CrossReplicaSum(g.const(X), g.const([[0]], np.int32))
+    with Simulator() as sim, pytest.raises(CompileError, match="is in no cluster"):
+        sim.run_graph(g.graph(), {}, [total])

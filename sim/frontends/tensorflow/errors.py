@@ -18,10 +18,9 @@ _COUNTERPARTS = {
 
 def catchable(fault: Fault) -> Fault:
     """A hang has no counterpart, because TensorFlow would raise nothing."""
-    if isinstance(fault.__cause__, tf.errors.OpError):
-        return _both(type(fault), type(fault.__cause__))(*fault.findings)
-    kind = next((theirs for ours, theirs in _COUNTERPARTS.items() if isinstance(fault, ours)), None)
-    return _both(type(fault), kind)(*fault.findings) if kind else fault
+    ours: Any = type(fault)
+    theirs: Any = type(fault.__cause__) if isinstance(fault.__cause__, tf.errors.OpError) else _COUNTERPARTS.get(ours)
+    return _both(ours, theirs)(*fault.findings) if theirs else fault
 
 
 @cache
