@@ -341,3 +341,9 @@ def test_a_recording_is_not_taken_for_a_graph_and_overwrites_no_input(tmp_path, 
         done = command("run", program, *flags)
         assert (done.returncode, "would overwrite" in done.stderr) == (2, True)
     assert program.read_text() == source
+
+
+def test_an_array_too_large_for_the_format_is_refused_by_its_type(path, monkeypatch):
+    monkeypatch.setattr("tpusim.recordings.recorder._BLOB_BYTES_MAX", 1000)
+    with pytest.raises(tpusim.InputError, match=r"Cannot record float32\[16,16\]"):
+        train(path, 1)
