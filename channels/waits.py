@@ -45,6 +45,7 @@ class Stall:
     in_collectives: tuple[CollectiveWait, ...]
     unread: tuple[Channel, ...]  # A channel for each message that was sent and not received.
     core_keys: Mapping[int, frozenset[str]]  # The keys that each core's latest program can send on.
+    lost: tuple[Channel, ...] = ()  # Where a planted fault dropped a message.
 
     def waiting(self, direction: Direction) -> list[ChannelWait]:
         return [wait for wait in self.on_channels if wait.channel.direction is direction]
@@ -107,6 +108,12 @@ def explain(stall: Stall) -> Deadlock:
 
 def _causes(stall: Stall) -> Iterator[tuple[str, str]]:
     """Explanations with their remedies, the most specific first. A wait on a blocked device is only a symptom."""
+    for wait in stall.on_channels:
+        if wait.channel in stall.lost:
+            yield (
+                f"a planted fault dropped a message on {transfer_key(wait.channel.key)}, of core {wait.channel.core}.",
+                "nothing sends it again, so guard the job with a timeout that restarts it from a checkpoint.",
+            )
     yield from _misaddressed(stall)
     yield from _awaiting_finished(stall)
     yield from _awaiting_idle_host(stall)

@@ -69,6 +69,7 @@ class Injector:
     """
 
     def __init__(self, texts: Sequence[str], tpu: Slice, seed: int) -> None:
+        self.lost: list[Channel] = []
         self._texts = texts
         self._injections = [parse_injection(text, tpu) for text in texts]
         self._tpu = tpu
@@ -103,6 +104,7 @@ class Injector:
             key = transfer_key(channel.key)
             if index not in self._struck and each.core in (None, channel.core) and each.key in key:
                 self._struck[index] = f"A message on {key}, of core {channel.core}, was lost in step {self._step}"
+                self.lost.append(channel)
                 return True
         return False
 

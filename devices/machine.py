@@ -74,6 +74,7 @@ class Machine:
         self.ledger = Ledger()
         self.waits: list[Edge] = []  # Of the latest hang.
         self._scheduler = scheduler
+        self._injector = injector
         self._observer = observer
         self._dispatcher = Dispatcher(tpu, cores, scheduler, self.ledger, injector, observer, self._deliver)
         self.heap = self._dispatcher.heap
@@ -269,6 +270,7 @@ class Machine:
             tuple(wait for wait in on_cores if isinstance(wait, CollectiveWait)),
             tuple(self.ledger.unread.elements()),
             self._dispatcher.sent_keys,
+            tuple(self._injector.lost),
         )
 
     def _drop_stray_messages(self) -> None:

@@ -30,6 +30,7 @@ def test_a_lost_message_hangs_the_step(run):
     report = run("lost_message:core=2,step=2")
     assert (report.status, report.launches) == ("deadlock", 2)
     assert "of core 2, was lost in step 2" in messages(report)
+    assert "likely cause: a planted fault dropped a message" in report.findings[0].message
 
 
 @pytest.mark.parametrize(("fault", "victim"), [("preempt_core:core=3", "Core 3"), ("preempt_host:host=0", "Host 0")])
