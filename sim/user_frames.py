@@ -8,9 +8,10 @@ from tpusim import channels, devices
 
 _NOT_THE_USERS = (
     *(str(Path(module).parent) for module in (__file__, channels.__file__, devices.__file__)),
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    sysconfig.get_path("stdlib"),
     "<frozen",
 )
+_PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
 
 def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
@@ -18,4 +19,6 @@ def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 
 def is_users(filename: str) -> bool:
-    return Path(filename).parent.name == "scenarios" or not filename.startswith(_NOT_THE_USERS)
+    path = Path(filename)
+    is_installed = filename.startswith(_NOT_THE_USERS) or not _PACKAGE_FOLDERS.isdisjoint(path.parts)
+    return path.parent.name == "scenarios" or not is_installed
