@@ -16,7 +16,7 @@ from tpusim.harness import Harness
 from tpusim.pictures import Pictures
 from tpusim.programs import PathLike, ProgramOptions, Purpose, Runnable, listed, load
 from tpusim.report import Report
-from tpusim.settings import Choices, Settings
+from tpusim.settings import Choices, Settings, refuse_unknown_keywords
 
 
 class Options(Choices, ProgramOptions, total=False):
@@ -38,7 +38,7 @@ def run(
     `record`, `trace` and `html` are files for a recording, a Perfetto trace and a page.
     """
     pictures = Pictures(trace=trace, html=html)
-    runnable = _load(program, {**options, "keeps_timeline": pictures.wanted})
+    runnable = _load(program, options, keeps_timeline=pictures.wanted)
     if record is None:
         return pictures.draw(runnable(Harness()))
     from tpusim.recordings.container import recorded
@@ -54,7 +54,7 @@ def compile(
     `dump` is a folder for each stage. A script is run, since only that shows what it compiles.
     """
     folder = None if dump is None else Path(dump).absolute()
-    return Pictures(html=html).draw(_load(program, {**options, "dump": folder}, purpose="compile")(Harness()))
+    return Pictures(html=html).draw(_load(program, options, purpose="compile", dump=folder)(Harness()))
 
 
 def estimate(
@@ -73,8 +73,7 @@ def estimate(
     """
     from tpusim.estimating.verb import estimate_on_each
 
-    if unknown := sorted(options.keys() - ProgramOptions.__annotations__.keys()):
-        raise InputError(f"'{unknown[0]}' does not apply to an estimate.")
+    refuse_unknown_keywords(options, ProgramOptions)
     pictures, settings = Pictures(html=html), Settings(executor="numpy").override(precision=precision, cache=cache)
     return pictures.draw(estimate_on_each(program, arguments, listed(tpu), settings, options, max_launches))
 
@@ -137,8 +136,9 @@ def diff(first: PathLike, second: PathLike, *, tolerance: float = 0.0) -> Report
     return diff_recordings(read_recording(Path(first)), read_recording(Path(second)), tolerance)
 
 
-def _load(program: PathLike, options: Mapping[str, Any], *, purpose: Purpose = "run") -> Runnable:
-    return load(program, *_split(options), purpose=purpose)
+def _load(program: PathLike, options: Mapping[str, Any], *, purpose: Purpose = "run", **internal: Any) -> Runnable:
+    refuse_unknown_keywords(options, Options)
+    return load(program, *_split({**options, **internal}), purpose=purpose)
 
 
 def _split(options: Mapping[str, Any]) -> tuple[Settings, ProgramOptions]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.hlo.types import Array
-from tpusim.devices.observations import Observer
 from tpusim.devices.scheduler import Scheduler
 from tpusim.settings import Settings
 
@@ -52,6 +51,3 @@ class Harness:
         from tpusim.recordings.recorder import Recorder
 
         return replace(self, observer=Recorder(self.open_track(), settings, tpu, read))
-
-    def recorder(self, settings: Settings, tpu: Slice) -> Observer | None:
-        return self.observer

@@ -51,7 +51,7 @@ class Session:
         self.cores = cores
         self._injector = Injector(settings.faults, tpu, settings.seed)
         self.harness = harness
-        self.machine = Machine(tpu, cores, harness.make_scheduler(), self._injector, harness.recorder(settings, tpu))
+        self.machine = Machine(tpu, cores, harness.make_scheduler(), self._injector, harness.observer)
         self.machine.ledger.timeline = TimelineBuilder(tpu) if settings.keeps_timeline else None
         self.variables = Variables(self.machine.heap)
         self.resources = Resources()

@@ -1,6 +1,6 @@
 """The choices that hold for a whole simulation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from os import PathLike
@@ -31,6 +31,12 @@ class Choices(TypedDict, total=False):
     max_iterations: int | None
     faults: Sequence[str]
     cache: str | PathLike[str] | None
+
+
+def refuse_unknown_keywords(given: Iterable[str], known: type) -> None:
+    """Settings has fields that are not public, and they must not be reachable by keyword."""
+    if unknown := sorted(set(given) - known.__annotations__.keys()):
+        raise InputError(f"The keyword '{unknown[0]}' does not apply here. Keywords are the flags, with underscores.")
 
 
 @dataclass(frozen=True)

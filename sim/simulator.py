@@ -22,7 +22,7 @@ from tpusim.progress import showing_progress
 from tpusim.recordings.container import RecordingWriter
 from tpusim.report import Report
 from tpusim.session import Status
-from tpusim.settings import Choices, Settings
+from tpusim.settings import Choices, Settings, refuse_unknown_keywords
 
 _SCRIPT: ContextVar[tuple[Settings, Harness, list["Simulator"]] | None] = ContextVar("script", default=None)
 
@@ -36,6 +36,7 @@ class Simulator:
     def __init__(
         self, tpu: str | None = None, *, record: str | PathLike[str] | None = None, **choices: Unpack[Choices]
     ) -> None:
+        refuse_unknown_keywords(choices, Choices)
         defaults, harness, siblings = _SCRIPT.get() or (Settings(), Harness(), [])
         settings = defaults.override(tpu=tpu, **choices)
         if harness.estimator:  # Nothing is computed, so there is nothing to spread over actors or to record.

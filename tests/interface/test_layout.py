@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -39,3 +40,10 @@ def test_descriptor_sets_match_their_sources(source, tmp_path):
     command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"-o{tmp_path / 'fresh'}", source.name]
     subprocess.run(command, cwd=source.parent, check=True)
     assert (tmp_path / "fresh").read_bytes() == source.with_suffix(".binpb").read_bytes()
+
+
+@pytest.mark.parametrize("keyword", ["keeps_timeline", "dump", "sed"])
+def test_only_documented_keywords_are_taken(keyword):
+    for call in (tpusim.Simulator, partial(tpusim.run, "collectives"), partial(tpusim.estimate, "collectives")):
+        with pytest.raises(tpusim.InputError, match=f"'{keyword}' does not apply"):
+            call(**{keyword: 1})
