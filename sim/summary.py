@@ -54,7 +54,9 @@ def _headline(report: Report) -> str:
     cores = sum(device.kind == "core" for device in report.devices)
     facts = [f"{counted(cores, 'core')} of {report.tpu}" if cores else report.tpu]
     if report.launches:
-        facts += [f"{report.engine} engine", f"{' and '.join(report.executors) or 'no'} executor"]
+        facts.append(f"{report.engine} engine")
+        if report.executors:
+            facts.append(f"{' and '.join(report.executors)} executor")
         facts.append(counted(report.launches, "launch"))
     if report.compilations:
         facts.append(counted(report.compilations, "compilation"))
