@@ -37,7 +37,7 @@ def detour_costs(softened: Graph, survey: Survey, chip: Chip) -> Iterator[Findin
         yield Finding(
             "host_cost",
             f"On the host, the refused ops would cost each replica this much every time they run:{''.join(lines)}\n"
-            "  fix: if that is too much, move the work into Dataset.map, which runs ahead of the step.",
+            "  fix: if that is too much, run them only on some steps, or move preprocessing into Dataset.map.",
         )
 
 
