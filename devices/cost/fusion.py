@@ -26,7 +26,7 @@ _ANCHORS = MATMULS | {"dynamic-update-slice", "reduce", "reduce-window"}
 # These read elements that were written earlier.
 _SHIFTING = frozenset({"concatenate", "pad", "reverse", "slice", "transpose"})
 _GIVEN = frozenset({"constant", "parameter"})
-_DEEPEST_RECOMPUTED = 64  # In operations. It also keeps this pass linear in a long chain.
+_DEEPEST_RECOMPUTED = 160  # In operations: enough for random bits. It keeps this pass linear in a long chain.
 _MOST_SOURCES = 16
 # Of HBM's bandwidth, for each vector operation. With less, as on v5e, bytes moved are all that the compiler weighs.
 _SCARCE_BYTES_PER_OPERATION = 0.16
@@ -66,6 +66,7 @@ class Fused:
         self._expressions: dict[Node, _Expression] = {}
         self._first_reader: dict[tuple[Node, int], Kernel] = {}
         self._stored: dict[Node, bool] = {}  # Where that is settled beforehand.
+        self._read: set[Kernel] = set()  # By another kernel, so far.
         self._apart: set[Node] = set()  # These start a kernel.
         self.softmaxes = find_softmaxes(graph)
         for softmax in self.softmaxes:
@@ -150,7 +151,8 @@ class Fused:
         self.kernels.append(Kernel(node, (depth, len(self.kernels)), extent))
         return self.kernels[-1]
 
-    def _add_results(self, kernel: Kernel, node: Node) -> None:
+    def _add_results(self, kernel: Kernel, node: Node, sources: dict[Node, int]) -> None:
+        self._read.update(writer for each in sources if (writer := self.writer.get(each, kernel)) is not kernel)
         for result in (node, *node.parts):
             kernel.writes.append(result)
             self.writer[result] = kernel
@@ -167,7 +169,7 @@ class Fused:
             if graph not in self._known:
                 self._known[graph] = Fused(graph, self._known)
         kernel.called = tuple(self._known[graph] for graph in node.called)
-        self._add_results(kernel, node)
+        self._add_results(kernel, node, reads)
 
     def _add_fusion(self, node: Node, sources: dict[Node, int]) -> None:
         extent = _extent(node)
@@ -190,17 +192,20 @@ class Fused:
                 if each.opcode in _SHIFTING and 2 * each.size >= extent:
                     kernel.overwritable.difference_update(self._expression(each).sources)
                 pending += [operand for operand in each.inputs if operand in self._expressions]
-        self._add_results(kernel, node)
+        self._add_results(kernel, node, sources)
 
     def _kernel_to_join(self, node: Node, sources: dict[Node, int], extent: int) -> Kernel | None:
         if node.opcode in MATMULS or node.opcode == "reduce-window" or node in self._apart or not sources:
             return None
         writers = [self.writer[each] for each in sources if each in self.writer]
         last = max(writers, key=lambda kernel: kernel.rank, default=None)
-        if last and last.extent == extent > 0:
-            taken = [each for each in sources if self.writer.get(each) is last]
-            if all(each.size == extent and each.opcode != "dynamic-update-slice" for each in taken):
-                return last
+        if last and self._can_join(last, sources, extent):
+            return last
+        for writer in writers:
+            # A matmul that nothing else reads yet can wait for the other operands, such as a bias that is made later.
+            if writer.lead.opcode in MATMULS and writer not in self._read and self._can_join(writer, sources, extent):
+                writer.rank = max(each.rank[0] for each in writers) + 1, writer.rank[1]
+                return writer
         if node.opcode != "reduce" and node not in self._results:
             return None
         # Statistics of one array share a pass over it, and so do results made from one array.
@@ -210,6 +215,11 @@ class Fused:
             return sibling
         self._first_reader[largest, extent] = self._new_kernel(node, sources, extent)
         return self.kernels[-1]
+
+    def _can_join(self, kernel: Kernel, sources: dict[Node, int], extent: int) -> bool:
+        taken = (each for each in sources if self.writer.get(each) is kernel)
+        is_alike = (each.size == extent and each.opcode != "dynamic-update-slice" for each in taken)
+        return kernel.extent == extent > 0 and all(is_alike)
 
     def _drop_private_arrays(self) -> None:
         """An array that no other kernel reads never leaves the registers."""

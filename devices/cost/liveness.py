@@ -63,16 +63,34 @@ class Liveness:
         for step, kernel in enumerate(self.order):
             for array in (*kernel.reads, *kernel.writes):
                 uses.setdefault(array, []).append(step)
+        self._skip_exponentials(uses)
         for _ in range(_MOST_PEAKS):
-            peak = self.peak_bytes
+            if self.peak_bytes <= limit:
+                return
+            peak, before = self.peak_bytes, (dict(self._spans), dict(self._gaps), set(self.recomputed))
             step = self.live_bytes.index(peak)
             excess = self._drop_waiting_arrays(step, peak - limit, uses)
             if excess > 0 and step in self._calls:
                 _, inner = self._hungriest_call(self._calls[step])
                 inner.make_fit(inner.peak_bytes - excess)
             self._add_up()
-            if self.peak_bytes <= limit or self.live_bytes[step] >= peak:
+            if self.peak_bytes > peak:  # The operands that were kept for longer make a higher one elsewhere.
+                self._spans, self._gaps, self.recomputed = before
+                self._add_up()
                 return
+            if self.live_bytes[step] >= peak:
+                return
+
+    def _skip_exponentials(self, uses: dict[Node, list[int]]) -> None:
+        """A softmax that is done inside the matmul that reads it needs one array, not two."""
+        for softmax in self._fused.softmaxes:
+            scores, exponentials = softmax.operand, softmax.exponentials
+            if softmax.is_foldable and scores and scores in self._spans and exponentials in self._spans:
+                (first, last), made = self._spans[scores], uses[exponentials][0]
+                if last == made and scores not in self._kept:
+                    self._spans[scores] = first, last - 1
+                    self.recomputed.add(self.order[made])
+        self._add_up()
 
     def _drop_waiting_arrays(self, step: int, excess: int, uses: dict[Node, list[int]]) -> int:
         """The largest first. It returns how much of `excess` is left."""

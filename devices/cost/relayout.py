@@ -56,14 +56,26 @@ def mark_relayouts(nodes: Iterable[Node], chip: Chip) -> None:
         if node.opcode == "parameter" and node.type.rank > 1:
             lanes, sublanes, *_ = choose_layout(node.type, chip).minor_to_major
             innermost[node] = lanes, sublanes
+        elif node.opcode in ("gather", "scatter") and (table := node.inputs[0]).array.rank == 2:
+            # A table of short rows is stored transposed, and has to be copied for its rows to be moved whole.
+            by_rows = choose_layout(table.array, chip, ((1, 0),)).nbytes
+            is_transposed = innermost.get(table) == (0, 1) and table.array.shape[1] >= _SHORTEST_ROW
+            node.scratch_bytes = by_rows if is_transposed else 0
         elif node.inputs and (source := node.inputs[0]) in innermost and source.size == node.size:
             if axes := _axes_after(node, source, innermost[source]):
                 innermost[node] = axes
-            elif node.opcode == "reshape":
+            elif node.opcode == "reshape" and not _is_only_reduced(node, source):
                 # Unless the other axes already lie in order, they are first copied so.
                 lanes, sublanes = innermost[source]
                 is_in_order = sublanes == max(axis for axis in range(source.array.rank) if axis != lanes)
                 node.opcode, node.scratch_bytes = "relayout", 0 if is_in_order else source.nbytes
+
+
+def _is_only_reduced(reshape: Node, source: Node) -> bool:
+    """Axes that are merged only to be reduced are reduced as they lie."""
+    readers = (each for user in reshape.users for each in (user.users if user.opcode == "convert" else [user]))
+    is_merged = bool(reshape.users) and reshape.array.rank < source.array.rank
+    return is_merged and all(each.opcode == "reduce" for each in readers)
 
 
 def _axes_after(node: Node, source: Node, axes: Tiling) -> Tiling | None:

@@ -25,6 +25,7 @@ class Softmax:
     exponentials: Node
     operand: Node | None  # What is stored for the kernel to read, unless it computes the scores itself.
     stored_probabilities: tuple[Node, ...]  # With wide heads, these are narrowed in a kernel of their own.
+    is_foldable: bool  # Into the matmul that reads it, if memory is short. A gradient or longer rows rule that out.
 
 
 def find_softmaxes(graph: Graph) -> list[Softmax]:
@@ -47,7 +48,7 @@ def find_softmaxes(graph: Graph) -> list[Softmax]:
             operand = scores if room > chip.matrix_size else None
             if chip.matrix_size > LANES and row >= _LONG_ROW:
                 operand = product
-            found.append(Softmax(scores, maxima, node, operand, stored))
+            found.append(Softmax(scores, maxima, node, operand, stored, len(node.users) == 2 and row <= _LONG_ROW))
     return found
 
 

@@ -55,6 +55,14 @@ def labelled_loss(weight, x, labels):
     return jnp.take_along_axis(jax.nn.log_softmax((x @ weight).astype(jnp.float32)), labels, 1).sum()
 
 
+def sampled(x, weight):
+    return jax.random.categorical(jax.random.key(0), x @ weight)
+
+
+def nearest(queries, keys):
+    return (queries @ keys.T / jnp.linalg.norm(keys, axis=1)).argmax(1)
+
+
 def scanned_loss(weights, x):
     return jax.lax.scan(lambda x, weight: (x + x @ weight, None), x, weights)[0].sum()
 
@@ -88,6 +96,9 @@ CASES = {
     "upsampling": ("v3", 1959, upsampled, full(16, 256, 256, 3), *IMAGE_KERNELS),
     "gradient of pooling": ("v3", 944, jax.grad(overlapping_pools), IMAGE_KERNELS[0], full(128, 112, 112, 3)),
     "narrowed stack": ("v4", 3087, jax.grad(scanned_loss), full(16, 1024, 1024), full(65536, 1024)),
+    "random bits": ("v5e", 570, sampled, full(4096, 2048), full(2048, 65536)),
+    "reduced as it lies": ("v5e", 423, lambda x: x.reshape(700, -1).max(1), half(700, 130, 45, 45)),
+    "operand made later": ("v6e", 126, nearest, full(16384, 384), full(65536, 384)),
     "shared mask": ("v5p", 1359, attention, *[half(1, 16384, 2, 64)] * 3),
     "long rows on v6e": ("v6e", 3355, attention, *[half(1, 8192, 8, 128)] * 3),
     "scarce bandwidth": (
@@ -111,3 +122,8 @@ def test_recomputation_is_reported_and_takes_time_and_has_a_limit():
     kinds = [[each.kind for each in estimate.findings if "memory" in each.kind] for estimate in (roomy, tight, refused)]
     assert kinds == [[], ["tight_memory"], ["out_of_memory"]]
     assert tight.simulated_seconds > 2.1 * roomy.simulated_seconds
+
+
+@pytest.mark.parametrize(("batch", "length", "fits"), [(8, 4096, True), (2, 8192, False)])
+def test_only_a_softmax_of_short_rows_is_folded_to_fit(batch, length, fits):
+    assert tpusim.estimate(attention, *[half(batch, length, 16, 128)] * 3, tpu="v5e").ok == fits
