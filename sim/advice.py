@@ -20,6 +20,7 @@ _BOUNDS = {
     "vector": ("runs on the vector unit", "express it as a matrix product, or apply it to fewer elements"),
     "latency": ("is limited by latency, not by its arithmetic", "do its work in fewer, larger operations"),
 }
+_VERBS = {Kind.RECEIVE: "receives", Kind.UPLOAD: "receives", Kind.COLLECTIVE: "brings"}
 _INDEXING = (
     "moves its rows one by one, at a rate that is assumed, not measured",
     "index whole rows of 128 or more elements along the leading axis, or use slices or a product with a mask",
@@ -98,15 +99,10 @@ def _traffic(entry: Spent, spent: Sequence[Spent], launches: int) -> list[str]:
     """A round trip's sends are listed with its receive, since the core waits for both."""
     is_answer = entry.kind is Kind.RECEIVE
     asked = [each for each in spent if is_answer and each.kind is Kind.SEND and each.place == entry.place]
-    lines = []
-    for each in (*asked, entry):
-        if each.bytes:
-            verb = {Kind.RECEIVE: "receives", Kind.UPLOAD: "receives", Kind.COLLECTIVE: "brings"}.get(
-                each.kind, "sends"
-            )
-            key = f" on {each.detail}" if each.detail else ""
-            lines.append(
-                f"The core {verb} {format_bytes(each.bytes // launches)} a step{key}: "
-                f"{counted(each.count, 'transfer')} in {counted(launches, 'launch')}."
-            )
-    return lines
+    return [
+        f"The core {_VERBS.get(each.kind, 'sends')} {format_bytes(each.bytes // max(each.count, 1))} at a time"
+        f"{f' on {each.detail}' if each.detail else ''}: "
+        f"{counted(each.count, 'transfer')} in {counted(launches, 'launch')}."
+        for each in (*asked, entry)
+        if each.bytes
+    ]

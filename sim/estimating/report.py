@@ -76,11 +76,12 @@ def compare(estimates: Sequence[Estimate]) -> Estimate:
 
 
 def compared(estimates: Sequence[Estimate]) -> Iterator[Sequence[str]]:
-    yield "slice", "status", "cores", "time", "compute", "collective", "host wait", "peak memory", "of HBM"
+    yield "slice", "status", "cores", "time", "compute", "collective", "host wait", "launch", "peak memory", "of HBM"
     for each in estimates:
         total, peak = sum(each.time.values()), each.memory["peak_bytes"]
-        shares = (f"{each.time[cause] / total:.0%}" for cause in ("compute", "collective", "host_wait"))
-        time = (str(each.cores), format_seconds(each.simulated_seconds), *shares) if each.programs else ("-",) * 5
+        is_timed = each.ok and each.programs  # A script that fails has the time of only what ran before.
+        shares = (f"{each.time[cause] / total:.0%}" for cause in ("compute", "collective", "host_wait", "launch"))
+        time = (str(each.cores), format_seconds(each.simulated_seconds), *shares) if is_timed else ("-",) * 6
         memory = (format_bytes(peak), f"{peak / each.hbm_bytes:.0%}") if peak else ("-", "-")
         yield each.tpu, each.status, *time, *memory
 

@@ -233,7 +233,9 @@ def _memory(report: Report, layout: Layout) -> str:
     if used := {track: levels for track, levels in layout.memory.items() if levels}:
         fullest = max(used, key=lambda track: max(nbytes for _, nbytes in used[track]))
         content.append(memory_chart(used[fullest], _shown_until(layout)))
-        content.append(f'<p class="note">On {fullest}. A program counts with its peak for as long as it runs.</p>')
+        refused = " The one that does not fit never ran, and is not drawn." * (report.status == "out_of_memory")
+        note = f"On {fullest}. A program counts with its peak for as long as it runs.{refused}"
+        content.append(f'<p class="note">{note}</p>')
     if isinstance(report, Estimate) and report.largest_buffers:
         rows = [
             (_code(f"{each.count} x {each.type} {each.role}"), _code(each.place), format_bytes(each.bytes * each.count))

@@ -36,8 +36,8 @@ def test_a_round_trip_is_named_with_its_share_line_bytes_and_frequency():
     report = report_of(step, np.ones((1, 2)), steps=3)
     message = only(report, "host_transfer")
     assert f"test_advice.py:{step.__code__.co_firstlineno + 1}" in message
-    assert re.search(r"sends 8\.0 MiB a step on \w+: 3 transfers in 3 launches", message)
-    assert "receives 4 B a step" in message
+    assert re.search(r"sends 8\.0 MiB at a time on \w+: 3 transfers in 3 launches", message)
+    assert "receives 4 B at a time" in message
     # 8 MiB over a link of 16 GB/s and through a host of 10 GB/s, with a latency of 50 us each way.
     waited = 3 * (2**23 / 16e9 + 2**23 / 10e9 + 100e-6)
     assert int(message.partition("%")[0]) == pytest.approx(100 * waited / report.simulated_seconds, abs=1)
@@ -56,7 +56,7 @@ def test_an_outfeed_is_blamed_although_the_core_does_not_stop_at_it():
             step.dequeue()
         message = only(sim.report(), "host_transfer")
     assert "waits for the outfeed at" in message
-    assert "8.0 MiB a step on outfeed: 3 transfers" in message
+    assert "8.0 MiB at a time on outfeed: 3 transfers" in message
 
 
 def test_a_gather_is_named_though_it_has_no_flops():
@@ -71,7 +71,7 @@ def test_a_gather_is_named_though_it_has_no_flops():
 
 def test_a_large_collective_is_named():
     report = report_of(lambda x: tpusim.cross_replica_sum(spread(x, 2**22))[0], np.ones((2, 2)), replicas=2, steps=8)
-    assert "brings 16.0 MiB a step" in only(report, "slow_collective")
+    assert "brings 16.0 MiB at a time" in only(report, "slow_collective")
 
 
 def test_the_core_that_others_wait_for_is_the_one_explained():
