@@ -74,7 +74,7 @@ class RecordingWriter:
         findings = tuple(replace(each, message=without_folders(each.message)) for each in report.findings)
         waits = tuple(replace(each, place=without_folders(each.place)) for each in report.waits)
         fields = replace(report, findings=findings, waits=waits, time_by_place=(), devices=()).to_json()
-        verdict = json.dumps({name: fields[name] for name in _VERDICT_FIELDS})
+        verdict = json.dumps({name: fields[name] for name in (*_VERDICT_FIELDS, "simulated_seconds")})
         self.open_track()(messages().Records(records=[{"verdict": {"report": verdict}}]).SerializeToString(), True)
         if self._file and self._file.seekable():
             size = self._file.tell()
@@ -155,7 +155,7 @@ def parse_recording(data: bytes, name: str) -> Recording:
             records, track.literals = track.records, b"".join(literals[number])
             if records and records[0].HasField("verdict"):
                 verdict = json.loads(records[0].verdict.report)
-                recording.verdict = {key: verdict[key] for key in _VERDICT_FIELDS}
+                recording.verdict = verdict | {key: verdict[key] for key in _VERDICT_FIELDS}  # These must be there.
             elif records:
                 recording.tracks.append(track)
     except InputError:

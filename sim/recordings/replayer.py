@@ -253,6 +253,8 @@ def _with_verdict(report: Report, recording: Recording, comparison: Comparison, 
         for name in (name for name, applies in checked.items() if applies and report.launches and verdict[name]):
             if getattr(report, name) != verdict[name]:
                 raise comparison.overall(f"in the run's {name}", verdict[name], getattr(report, name))
+        if compares_times and "simulated_seconds" in verdict:  # The host may have worked on after the cores ended.
+            report = replace(report, simulated_seconds=float(verdict["simulated_seconds"]))
         return replace(
             report,
             status=verdict["status"],
@@ -264,5 +266,5 @@ def _with_verdict(report: Report, recording: Recording, comparison: Comparison, 
         )
     except Diverged as diverged:
         return with_fault(report, diverged)
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError, OverflowError):
         raise recording.unusable("its verdict cannot be read") from None

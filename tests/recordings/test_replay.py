@@ -347,3 +347,9 @@ def test_an_array_too_large_for_the_format_is_refused_by_its_type(path, monkeypa
     monkeypatch.setattr("tpusim.recordings.recorder._BLOB_BYTES_MAX", 1000)
     with pytest.raises(tpusim.InputError, match=r"Cannot record float32\[16,16\]"):
         train(path, 1)
+
+
+def test_a_replay_ends_when_the_host_did(tmp_path):
+    with tpusim.Simulator(record=tmp_path / "run.tpurec") as sim:
+        tpusim.replicate(sim, replicas=2)(lambda x: x + 1)(np.ones((2, 1000)))
+    assert tpusim.replay(tmp_path / "run.tpurec").simulated_seconds == sim.report().simulated_seconds
