@@ -202,7 +202,7 @@ def _cycles(stall: Stall) -> Iterator[tuple[str, str]]:
     on_host = {wait.channel.core: wait for wait in stall.waiting(Direction.TO_CORE)}
     for wait in stall.waiting(Direction.TO_HOST):
         if other := on_host.get(wait.channel.core):
-            if (key := transfer_key(wait.channel.key)) == transfer_key(other.channel.key):
+            if wait.received and (key := transfer_key(wait.channel.key)) == transfer_key(other.channel.key):
                 yield (
                     f"the host receives on {key} again before it answers, while core {wait.channel.core} waits for "
                     "the answer.",

@@ -10,7 +10,7 @@ from tpusim.channels.faults import ChannelError
 from tpusim.channels.keys import Channel, Direction, tensor_key, transfer_key
 from tpusim.channels.messages import Expected, Message, check_message
 from tpusim.channels.rendezvous import Queues
-from tpusim.channels.waits import name_cores
+from tpusim.channels.waits import ChannelWait, Stall, explain, name_cores
 
 channels = st.builds(Channel, st.sampled_from("ab"), st.integers(0, 1), st.sampled_from(Direction), st.integers(0, 1))
 
@@ -50,3 +50,9 @@ def test_a_meeting_gives_arrivals_in_group_order_to_the_last_one(order):
 def test_cores_are_named_in_runs():
     assert name_cores([3]) == "core 3"
     assert name_cores([5, 0, 1, 2, 2]) == "cores 0-2, 5"
+
+
+def test_two_ends_that_both_receive_first_are_a_cycle():
+    waits = tuple(ChannelWait(Channel(tensor_key("k", way, 0), 0, way), "here") for way in Direction)
+    (finding,) = explain(Stall(waits, (), (), {0: frozenset({"k_dtoh_0"})})).findings
+    assert "a cycle: core 0 sends on k only after it hears on k" in finding.message
