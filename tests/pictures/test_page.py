@@ -63,7 +63,8 @@ def in_chromium(path):
     words += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     words += ["--host-resolver-rules=MAP * ~NOTFOUND", "--window-size=1200,900", f"--user-data-dir={path}.profile"]
     done = subprocess.run([chromium, *words, path.as_uri()], capture_output=True, text=True, check=True, timeout=120)
-    assert "CONSOLE" not in done.stderr  # Where errors go, and whatever the page's policy refused.
+    # Errors go to the console, and whatever the page's policy refused. So does a note on fonts, on a busy machine.
+    assert [line for line in done.stderr.splitlines() if "CONSOLE" in line and "Slow network" not in line] == []
     return Page(done.stdout)
 
 
