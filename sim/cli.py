@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tpusim import api
+import tpusim
 from tpusim.bundled import bundled_scenarios, headline
 from tpusim.devices.faults import InputError
 from tpusim.files import check_writable, write_arrays, write_bytes
@@ -50,7 +50,7 @@ def _execute(verb: str, options: dict[str, Any]) -> int:
     json_file, outputs_file = options.pop("json", None), options.pop("outputs", None)
     for path in filter(None, (json_file, outputs_file)):
         check_writable(path)
-    report = getattr(api, verb)(**options)
+    report = getattr(tpusim, verb)(**options)
     if json_file:
         write_bytes(json_file, json.dumps(report.to_json(), indent=2).encode() + b"\n")
     if outputs_file and report.ok:

@@ -60,7 +60,7 @@ class Simulator:
             raise InputError("The simulator is closed. Use it inside its `with` block.")
         return self._engine.call(job, *args)
 
-    def run_graph(
+    def _run_graph(
         self,
         graph: Graph,
         feeds: Mapping[str, Array],
@@ -69,7 +69,7 @@ class Simulator:
         *,
         callbacks: Mapping[bytes, Callable[..., Any]] = MappingProxyType({}),
     ) -> list[Array]:
-        """One step of a graph. Graphs are not part of the public interface, so neither is this."""
+        """One step of a graph."""
         from tpusim.frontends.graphs import conform_feeds, load_program, step_program
 
         conformed = conform_feeds(graph, feeds)

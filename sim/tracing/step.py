@@ -107,7 +107,9 @@ class Step:
         for storage in cluster.trace.handles:
             storage.prepare(self._replicas, will_change=storage in cluster.trace.written)
         fetches = [Ref(result, replica) for result in cluster.results for replica in range(self._replicas)]
-        values = self._simulator.run_graph(cluster.graph, feeds, fetches, [FINISHED], callbacks=cluster.trace.callbacks)
+        values = self._simulator._run_graph(
+            cluster.graph, feeds, fetches, [FINISHED], callbacks=cluster.trace.callbacks
+        )
         return cluster.structure.build(self._stack(values))
 
     def enqueue(self, value: Any) -> None:
@@ -115,7 +117,7 @@ class Step:
         self._check_between_steps("enqueue")
         feeds, types = self._distribute(take_apart(value)[0], "enqueue")
         graph, names = self._queue_ends("InfeedEnqueueTuple", types)
-        self._simulator.run_graph(graph, feeds, [], names)
+        self._simulator._run_graph(graph, feeds, [], names)
 
     def dequeue(self, like: Any = None) -> Any:
         """Takes one entry from each replica's outfeed queue, and stacks them along a leading replica axis.
@@ -126,7 +128,7 @@ class Step:
         structure, types = self._outfeed_entry(like)
         graph, names = self._queue_ends("OutfeedDequeueTuple", types)
         fetches = [Ref(name, slot) for slot in range(len(types)) for name in names]
-        return structure.build(self._stack(self._simulator.run_graph(graph, {}, fetches)))
+        return structure.build(self._stack(self._simulator._run_graph(graph, {}, fetches)))
 
     def _report_recompilation(self, types: Sequence[ArrayType]) -> None:
         *_, previous = next(reversed(self._clusters))

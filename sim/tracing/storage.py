@@ -54,7 +54,7 @@ class Storage:
             read = make_node("read", "ReadVariableOp", (Ref(handle.name),), {"dtype": handle.attrs["dtype"]})
             self._graphs["read", replica] = Graph((handle, read))
         assert self._simulator is not None
-        return self._simulator.run_graph(self._graphs["read", replica], {}, [Ref("read")])[0]
+        return self._simulator._run_graph(self._graphs["read", replica], {}, [Ref("read")])[0]
 
     def write(self, value: Array) -> None:
         refuse_inside_callback("assign a Variable")
@@ -67,7 +67,7 @@ class Storage:
             value = self.read(0)
             targets = [f"assign_{replica}" for replica in range(self._copies, wanted)]
             assert self._simulator is not None
-            self._simulator.run_graph(self._assignments(wanted), {"value": value}, [], targets)
+            self._simulator._run_graph(self._assignments(wanted), {"value": value}, [], targets)
             self._pending, self._copies = None, wanted
         if will_change:
             self._copies = wanted

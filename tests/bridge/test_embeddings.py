@@ -88,8 +88,8 @@ def training(forward="forward", backward="backward", *, mistake=None, on_host=Fa
 def train(graph, steps, tpu="v5p-8", **choices):
     fetches = [Ref("table0/read"), Ref("table1/read"), Ref("dense1/read"), Ref("loop", 2), Ref("loop", 0)]
     with tpusim.Simulator(tpu, precision="exact", **choices) as sim:
-        sim.run_graph(graph, {}, [], ["init"])
-        first, second, dense, total, count = sim.run_graph(graph, {"n": np.int32(steps)}, fetches)
+        sim._run_graph(graph, {}, [], ["init"])
+        first, second, dense, total, count = sim._run_graph(graph, {"n": np.int32(steps)}, fetches)
     assert count == steps
     return (np.stack([first, second]), dense, total), sim.report()
 
@@ -200,8 +200,8 @@ def test_sequencing_in_the_main_graph_keeps_its_names():
     (result,) = g.replicate(step, [g.const([1, 3], np.int32)])
     after = g.ReadVariableOp(table, dtype=DType.FLOAT, after=[result])
     with tpusim.Simulator("v6e-8") as sim:
-        sim.run_graph(graph := g.graph(), {}, [], ["table/init"])
-        result, after = sim.run_graph(graph, {}, [result, after])
+        sim._run_graph(graph := g.graph(), {}, [], ["table/init"])
+        result, after = sim._run_graph(graph, {}, [result, after])
     assert_allclose(result, -(TABLE[[1, 3]] ** 2))
     assert_allclose(after, TABLE ** np.array([[1], [2], [1], [2], [1]]), rtol=1e-6)
     assert sim.report().launches == 3

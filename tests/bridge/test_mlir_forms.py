@@ -23,7 +23,7 @@ MODULE = b"""module {
 
 def run(g, fetches, tpu="v3-8", **choices):
     with tpusim.Simulator(tpu, **choices) as sim:
-        return sim.run_graph(g.graph(), {}, fetches), {each.key: each.messages for each in sim.report().channels}
+        return sim._run_graph(g.graph(), {}, fetches), {each.key: each.messages for each in sim.report().channels}
 
 
 def already_split(op, attrs, replicas=1, cores=1, logical_core=0, tpu="v3-8", in_function=False, functions=None):

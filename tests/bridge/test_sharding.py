@@ -22,8 +22,8 @@ def run(g, fetches, *first):
     graph = g.graph()
     with tpusim.Simulator("v3-8") as sim:
         for targets in first:
-            sim.run_graph(graph, {}, [], targets)
-        return sim.run_graph(graph, {}, fetches), sim.report()
+            sim._run_graph(graph, {}, [], targets)
+        return sim._run_graph(graph, {}, fetches), sim.report()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

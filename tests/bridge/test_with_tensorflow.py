@@ -82,7 +82,7 @@ def test_our_keys_are_the_bridge_s(seed):
     traced = trace(chain(seed), [3], on_tpu=True)
     graph = parse_graph(traced.as_graph_def(add_shapes=True).SerializeToString())
     with tpusim.Simulator("v3-8", keys="mlir") as sim:
-        assert_allclose(sim.run_graph(graph, {"x": X}, [Ref("y")])[0], expected, rtol=1e-4)
+        assert_allclose(sim._run_graph(graph, {"x": X}, [Ref("y")])[0], expected, rtol=1e-4)
         split = split_graph(graph, sim.slice, keys="mlir")
     nodes = (node for body in (split, *split.functions.values()) for node in body.nodes)
     ours = {node.text("key") for node in nodes if node.op in ("_XlaRecvAtHost", "_XlaSendFromHost")}
@@ -140,7 +140,7 @@ def test_tiles_match_tensorflow():
     tiles = g.XlaSplitND(g.const(whole), N=6, num_splits=(2, 1, 3), **tiling)
     joined = g.XlaConcatND(tiles, num_concats=(3, 1, 2), **tiling)
     with tpusim.Simulator() as sim:
-        *tiles, joined = sim.run_graph(g.graph(), {}, [*tiles, joined])
+        *tiles, joined = sim._run_graph(g.graph(), {}, [*tiles, joined])
     assert_array_equal(tiles, expected[0])
     assert_array_equal(joined, expected[1])
 
@@ -258,7 +258,7 @@ def test_the_two_halves_that_the_bridge_makes_run(shape):
     run_core = partial(g.StatefulPartitionedCall, f=FunctionRef("core"), Tout=(DType.FLOAT,))
     fetches = g.replicate(lambda x: run_core([x]), [g.const(X)])
     with tpusim.Simulator("v3-8") as sim:
-        (found,) = sim.run_graph(Graph((*host.nodes, *g.nodes.values()), g.functions), {}, fetches)
+        (found,) = sim._run_graph(Graph((*host.nodes, *g.nodes.values()), g.functions), {}, fetches)
     first = np.concatenate([np.sin(np.exp(X)), np.exp(X)])
     assert_allclose(found, np.cos(np.tanh(-first)) * first, rtol=1e-5)
     assert {channel.key for channel in sim.report().channels} == set(re.findall(r' key = "(\w+)"', text))
@@ -286,4 +286,4 @@ def test_gradients_of_nested_control_flow_on_an_unknown_size(forward):
         expected = session.run("y:0", {"x:0": X})
     graph = parse_graph(trace(step, [None], on_tpu=True).as_graph_def().SerializeToString())
     with tpusim.Simulator("v3-8") as sim:
-        assert_allclose(sim.run_graph(graph, {"x": X}, [Ref("y")])[0], expected, rtol=1e-4)
+        assert_allclose(sim._run_graph(graph, {"x": X}, [Ref("y")])[0], expected, rtol=1e-4)

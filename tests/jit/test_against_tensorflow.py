@@ -48,7 +48,7 @@ def test_the_launch_ops_that_tensorflow_builds_run(dumps):
             ends = sorted((node for node in graph.nodes if node.op == "_Retval"), key=lambda node: node.attrs["index"])
             feeds = {node.name: X for node in graph.nodes if node.op == "_Arg"}
             with tpusim.Simulator() as simulator:
-                values = simulator.run_graph(graph, feeds, [node.inputs[0] for node in ends])
+                values = simulator._run_graph(graph, feeds, [node.inputs[0] for node in ends])
             by_name = np.argsort(list(map(str, generated(seed)[1])))  # A session sorts its fetches.
             np.testing.assert_allclose(values, np.load(dumps / f"{seed}.npy")[by_name], atol=1e-5)
             checked += simulator.report().compilations > 0

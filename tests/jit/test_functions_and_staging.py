@@ -90,10 +90,10 @@ def test_a_staging_area_is_a_queue_that_lasts_between_steps():
     graph = g.graph()
     with tpusim.Simulator() as simulator:
         for value in (1, 2, 3):
-            simulator.run_graph(graph, {"x": np.array(value, np.float32)}, [], [put])
-        assert [simulator.run_graph(graph, {}, [ref])[0] for ref in (peek, get, size, peek)] == [2, 1, 2, 3]
-        simulator.run_graph(graph, {}, [], [clear])
-        assert simulator.run_graph(graph, {}, [size]) == [0]
+            simulator._run_graph(graph, {"x": np.array(value, np.float32)}, [], [put])
+        assert [simulator._run_graph(graph, {}, [ref])[0] for ref in (peek, get, size, peek)] == [2, 1, 2, 3]
+        simulator._run_graph(graph, {}, [], [clear])
+        assert simulator._run_graph(graph, {}, [size]) == [0]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def where_each_ran(simulator, sizes):
     graph, places = g.graph(), ""
     for size in sizes:
         launches, x = simulator.report().launches, np.arange(size, dtype=np.float32)
-        np.testing.assert_allclose(simulator.run_graph(graph, {"x": x}, [y])[0], np.sin(x), atol=1e-6)
+        np.testing.assert_allclose(simulator._run_graph(graph, {"x": x}, [y])[0], np.sin(x), atol=1e-6)
         places += "c" if simulator.report().launches > launches else "h"
     return places
 
@@ -59,7 +59,7 @@ def test_a_must_compile_call_compiles_every_signature(simulator):
     y = g.call(lambda f, x: [f.Sin(x)], g.placeholder("x", -1), _XlaMustCompile=True)
     graph = g.graph()
     for size in range(1, 15):
-        simulator.run_graph(graph, {"x": np.zeros(size, np.float32)}, [y])
+        simulator._run_graph(graph, {"x": np.zeros(size, np.float32)}, [y])
     assert simulator.report().compilations == 14
     assert len(messages(simulator.report(), "megamorphic")) == 1
 
@@ -69,7 +69,7 @@ def test_a_cluster_that_cannot_compile_falls_back_for_good(simulator):
     y = g.repeat(2, lambda f, x: [f.ConcatV2([x, x], f.const(0))], g.placeholder("x", 2, 2), _XlaCompile=True)[0]
     graph = g.graph()
     for _ in range(2):
-        np.testing.assert_array_equal(simulator.run_graph(graph, {"x": X}, [y])[0], np.tile(X, (4, 1)))
+        np.testing.assert_array_equal(simulator._run_graph(graph, {"x": X}, [y])[0], np.tile(X, (4, 1)))
     report = simulator.report()
     assert report.placement["core"] == ()
     assert "enters as float32[2,2] and leaves as float32[4,2]" in messages(report, "fallback")[0]
@@ -83,7 +83,7 @@ def test_what_waits_for_a_cluster_runs_after_either_side(simulator):
     graph = g.graph()
     for size in (1, 2, 2):
         x = np.arange(1, 1 + size, dtype=np.float32)
-        np.testing.assert_array_equal(simulator.run_graph(graph, {"x": x}, [y])[0], -x)
+        np.testing.assert_array_equal(simulator._run_graph(graph, {"x": x}, [y])[0], -x)
 
 
 def test_a_variable_without_a_value_does_not_end_compilation(simulator):
@@ -91,10 +91,10 @@ def test_a_variable_without_a_value_does_not_end_compilation(simulator):
     y = g.Neg(g.ReadVariableOp(g.variable("v", X), dtype=DType.FLOAT), _XlaCompile=True)
     graph = g.graph()
     with pytest.raises(RuntimeFault, match="before it is initialised"):
-        simulator.run_graph(graph, {}, [y])
-    simulator.run_graph(graph, {}, [], ["v/init"])
+        simulator._run_graph(graph, {}, [y])
+    simulator._run_graph(graph, {}, [], ["v/init"])
     for _ in range(2):
-        np.testing.assert_array_equal(simulator.run_graph(graph, {}, [y])[0], -X)
+        np.testing.assert_array_equal(simulator._run_graph(graph, {}, [y])[0], -X)
     assert "Neg" in simulator.report().placement["core"]
 
 
@@ -132,9 +132,9 @@ def test_variables_are_read_when_the_key_is_made_and_a_key_is_used_once(simulato
     between = g.AssignVariableOp(v, g.const(100 * X), after=[key])
     y = g.add("_XlaRun", [x, v], key, Tresults=types, after=[between])
     again = g.add("_XlaRun", [x, v], key, Tresults=types, after=[y])
-    np.testing.assert_array_equal(simulator.run_graph(g.graph(), {"x": X}, [y])[0], 2 * X.ravel())
+    np.testing.assert_array_equal(simulator._run_graph(g.graph(), {"x": X}, [y])[0], 2 * X.ravel())
     with pytest.raises(RuntimeFault, match="fresh key"):
-        simulator.run_graph(g.graph(), {"x": X}, [again])
+        simulator._run_graph(g.graph(), {"x": X}, [again])
 
 
 def test_a_launch_op_must_fit_its_function(simulator):
@@ -142,7 +142,7 @@ def test_a_launch_op_must_fit_its_function(simulator):
     function, types, _, x, v = scaled_update(g)
     y = g.XlaLaunch([], [x], [v], function=function, Tresults=types)
     with pytest.raises(InputError, match="does not have the types"):
-        simulator.run_graph(g.graph(), {"x": X}, [y])
+        simulator._run_graph(g.graph(), {"x": X}, [y])
 
 
 def test_a_compile_id_makes_one_launch(tmp_path):

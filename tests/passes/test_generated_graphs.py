@@ -132,9 +132,9 @@ def test_values_match_tensorflow_on_a_cpu(seed):
         expected = [session.run(["y:0", "state:0"], {"x:0": x}) for _ in range(2)]
     graph = parse_graph(trace(seed, 1, on_tpu=True).as_graph_def().SerializeToString())
     with Simulator("v3-8", precision="exact", executor="numpy") as simulator:
-        simulator.run_graph(graph, {}, [], ["init"])
+        simulator._run_graph(graph, {}, [], ["init"])
         for y, state in expected:
-            got = simulator.run_graph(graph, {"x": x}, [Ref("y"), Ref("state")])
+            got = simulator._run_graph(graph, {"x": x}, [Ref("y"), Ref("state")])
             np.testing.assert_allclose(got[0], y, rtol=1e-3, atol=1e-4)
             np.testing.assert_allclose(got[1], state, rtol=1e-3, atol=1e-4)
 

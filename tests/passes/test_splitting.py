@@ -30,8 +30,8 @@ def run(body, replicas=2, **options):
     _, fetches, g = program(body, replicas, **options)
     graph = g.graph()
     with Simulator("v3-8", precision="exact", executor="numpy") as simulator:
-        simulator.run_graph(graph, {}, [], ["v/init"])
-        *results, state = simulator.run_graph(graph, {f"x{r}": X[r] for r in range(replicas)}, fetches)
+        simulator._run_graph(graph, {}, [], ["v/init"])
+        *results, state = simulator._run_graph(graph, {f"x{r}": X[r] for r in range(replicas)}, fetches)
         return np.array(results), state, {each.key: each.messages for each in simulator.report().channels}
 
 
@@ -217,7 +217,7 @@ def test_captured_constants_and_what_is_made_from_them_are_compile_time_constant
     g = Builder()
     y = g.call(outer, g.placeholder("x", 3), g.AddV2(g.const(1), g.const(2)))
     with Simulator("v3-8") as simulator:
-        close(simulator.run_graph(g.graph(), {"x": X[0]}, [y])[0], [1.5])
+        close(simulator._run_graph(g.graph(), {"x": X[0]}, [y])[0], [1.5])
 
 
 @pytest.mark.parametrize("owner", [{}, {"_host_compute_call_node": b"c"}])
@@ -239,7 +239,7 @@ def test_a_graph_that_is_already_split_runs_with_v2_transfers(owner):
         lambda x: g.XlaHostCompute([x], Toutputs=floats, shapes=(Shape((3,)),), after=[send], **attrs), [other]
     )
     with Simulator("v3-8") as simulator:
-        close(simulator.run_graph(g.graph(), {"x": X[0]}, [y])[0], np.sin(-X[0]))
+        close(simulator._run_graph(g.graph(), {"x": X[0]}, [y])[0], np.sin(-X[0]))
 
 
 def test_transfers_go_to_the_host_and_ordinal_of_their_logical_core():
@@ -294,7 +294,7 @@ def compile_errors(body, monkeypatch):
     g = Builder()
     fetches = g.replicate(lambda x: body(g, x), [g.placeholder("features", 2, 2)])
     with Simulator() as sim, pytest.raises(CompileError) as raised:
-        sim.run_graph(g.graph(), {"features": np.eye(2)}, fetches)
+        sim._run_graph(g.graph(), {"features": np.eye(2)}, fetches)
     return [finding.message for finding in raised.value.findings]
 
 
@@ -319,4 +319,4 @@ def test_a_collective_outside_any_cluster_is_not_called_a_missing_kernel():
     g = Builder()
     total = g.CrossReplicaSum(g.const(X), g.const([[0]], np.int32))
     with Simulator() as sim, pytest.raises(CompileError, match="is in no cluster"):
-        sim.run_graph(g.graph(), {}, [total])
+        sim._run_graph(g.graph(), {}, [total])

@@ -104,7 +104,7 @@ def test_a_new_shape_compiles_again_and_says_why():
     graph = g.graph()
     with tpusim.Simulator() as sim:
         for size in (2, 3, 2, 3):
-            sim.run_graph(graph, {"x": np.zeros(size)}, [], ["y"])
+            sim._run_graph(graph, {"x": np.zeros(size)}, [], ["y"])
     (finding,) = (each for each in sim.report().findings if each.kind == "recompilation")
     assert "changed from float32[2] to float32[3]" in finding.message
     assert sim.report().compilations == 2

@@ -13,7 +13,7 @@ from tpusim.summaries.values import messages
 
 def evaluated(g, ref):
     with tpusim.Simulator() as simulator:
-        return simulator.run_graph(g.graph(), {}, [ref])[0].item()
+        return simulator._run_graph(g.graph(), {}, [ref])[0].item()
 
 
 def write_events(folder, **options):

@@ -18,6 +18,6 @@ def run_traced(function, *arrays):
 
 def graphs_run_by(sim, monkeypatch):
     """A list that collects every graph that the simulator is given."""
-    graphs, run_graph = [], sim.run_graph
-    monkeypatch.setattr(sim, "run_graph", lambda graph, *a, **k: graphs.append(graph) or run_graph(graph, *a, **k))
+    graphs, run_graph = [], sim._run_graph
+    monkeypatch.setattr(sim, "_run_graph", lambda graph, *a, **k: graphs.append(graph) or run_graph(graph, *a, **k))
     return graphs
