@@ -62,7 +62,6 @@ class _CoreState:
     advancing: Advancing | None = None
     wait: ChannelWait | CollectiveWait | None = None
     executable: Executable | None = None
-    heavy: bool = False
     is_sparse: bool = False
 
 
@@ -198,7 +197,6 @@ class Dispatcher:
         assignment = request.assignments[participant]
         executable = state.executable = assignment.executable
         state.is_sparse = request.is_sparse
-        state.heavy = executable.is_heavy
         self.heap.refresh(
             each for each in assignment.arguments if isinstance(each, Mirror) and core not in each.buffers
         )
@@ -240,7 +238,8 @@ class Dispatcher:
         state = self._states[core]
         order, state.order, state.wait = state.order, Order(), None
         order.released = self.heap.take_released(core)
-        state.advancing = self._cores.advance(core, order, ticket, state.heavy)
+        assert state.executable is not None
+        state.advancing = self._cores.advance(core, order, ticket, state.executable.is_heavy)
         at = Moment(now if state.is_sparse else max(now, self._ledger.clocks.get(core, 0.0)), core)
         self._scheduler.add_core_event(at, partial(self._collect, core))
 
