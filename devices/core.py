@@ -81,6 +81,9 @@ class Core:
         own = compile_kernels(executable, self._watch) if self._options.check_values else kernels
         self._loaded[number] = executable, own
 
+    def unload(self, number: int) -> None:
+        del self._loaded[number]
+
     def read(self, handles: Sequence[int]) -> list[Array]:
         return [self._buffers[handle] for handle in handles]
 

@@ -17,7 +17,6 @@ from tpusim.channels.waits import ChannelWait, CollectiveWait
 from tpusim.devices.cost.estimate import Prices
 from tpusim.devices.cost.memory import check_fits
 from tpusim.devices.cost.network import collective_seconds, host_transfer_seconds
-from tpusim.devices.executable import Executable
 from tpusim.devices.faults import DeviceLost
 from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.hlo.types import Array
@@ -25,6 +24,7 @@ from tpusim.devices.host import Assignment, Launch, Moment
 from tpusim.devices.injection import Injector
 from tpusim.devices.ledger import Ledger
 from tpusim.devices.link import Link
+from tpusim.devices.loading import Loader
 from tpusim.devices.mirrors import Heap, Mirror
 from tpusim.devices.observations import RESULTS, Observation, Observer
 from tpusim.devices.planning.steps import Exchange
@@ -61,7 +61,7 @@ class _CoreState:
     order: Order = field(default_factory=Order)
     advancing: Advancing | None = None
     wait: ChannelWait | CollectiveWait | None = None
-    executable: Executable | None = None
+    sent_keys: frozenset[str] | None = None  # Of its latest program.
     is_sparse: bool = False
 
 
@@ -91,8 +91,7 @@ class Dispatcher:
         self.core_fault: Fault | None = None  # The latest that a core itself raised.
         self._on_message = on_message
         self._states: dict[int, _CoreState] = {}
-        self._loaded: dict[Executable, tuple[int, set[int]]] = {}
-        self._prices: dict[tuple[Executable, tuple[int, ...]], Prices] = {}
+        self._loader = Loader(cores)
         self._meetings: Meetings[tuple[float, Any, Exchange]] = Meetings()
 
     @property
@@ -101,14 +100,14 @@ class Dispatcher:
 
     @property
     def sent_keys(self) -> dict[int, frozenset[str]]:
-        return {core: state.executable.sent_keys for core, state in self._states.items() if state.executable}
+        return {core: state.sent_keys for core, state in self._states.items() if state.sent_keys is not None}
 
     def launch(self, request: Launch, done: Callable[[list[list[Mirror]], Moment], None]) -> None:
         """Queue it on all its cores at once, so that every core sees launches in one order."""
         self._injector.begin_step([assignment.core for assignment in request.assignments])
         for assignment in request.assignments:
             self._injector.check_alive(assignment.core, request.at.seconds)
-        self._load(request.assignments)
+        self._loader.load(request.assignments)
         self._ledger.launches += 1
         number, count = self._ledger.launches, len(request.assignments)
         if self._observer:
@@ -167,17 +166,6 @@ class Dispatcher:
         passed = {each.buffers.get(assignment.core) for each in assignment.arguments if isinstance(each, Mirror)}
         return self.heap.resident_bytes(assignment.core) - sum(buffer.nbytes for buffer in passed if buffer)
 
-    def _load(self, assignments: Sequence[Assignment]) -> None:
-        missing: dict[Executable, list[int]] = {}
-        for assignment in assignments:
-            _, holders = self._loaded.setdefault(assignment.executable, (len(self._loaded), set()))
-            if assignment.core not in holders:
-                missing.setdefault(assignment.executable, []).append(assignment.core)
-        for executable, cores in missing.items():
-            number, holders = self._loaded[executable]
-            self._cores.load(cores, number, executable)
-            holders.update(cores)
-
     def _exchange_seconds(self, launched: _Launched, participant: int, index: int, group: tuple[int, ...]) -> float:
         """A program was priced for the slice's first cores, and is priced again for any others that run it."""
         executable, cores = launched.request.assignments[participant].executable, launched.cores
@@ -186,17 +174,17 @@ class Dispatcher:
             return sum(collective_seconds(c.instruction.opcode, c.operand_bytes, group, self._tpu) for c in collectives)
         if cores == tuple(range(len(cores))):
             return sum(each.seconds for each in collectives)
-        if (executable, cores) not in self._prices:
-            self._prices[executable, cores] = Prices(executable.module, self._tpu, executable.grid, cores)
-        return sum(self._prices[executable, cores].collective(each.instruction) for each in collectives)
+        if cores not in (prices := self._loader[executable].prices):
+            prices[cores] = Prices(executable.module, self._tpu, executable.grid, cores)
+        return sum(prices[cores].collective(each.instruction) for each in collectives)
 
     def _start(self, core: int) -> None:
         state = self._states[core]
         launched, participant = state.queue[0]
         request = launched.request
         assignment = request.assignments[participant]
-        executable = state.executable = assignment.executable
-        state.is_sparse = request.is_sparse
+        executable = assignment.executable
+        state.sent_keys, state.is_sparse = executable.sent_keys, request.is_sparse
         self.heap.refresh(
             each for each in assignment.arguments if isinstance(each, Mirror) and core not in each.buffers
         )
@@ -210,7 +198,7 @@ class Dispatcher:
             launched.results[participant].append(Mirror(type_, buffers={core: buffer} if buffer else {}))
             destinations.append(Destination(buffer.handle if buffer else None, index in assignment.returned))
         state.order.start = Start(
-            self._loaded[executable][0],
+            self._loader[executable].number,
             launched.number,
             participant,
             request.scope,
@@ -238,8 +226,9 @@ class Dispatcher:
         state = self._states[core]
         order, state.order, state.wait = state.order, Order(), None
         order.released = self.heap.take_released(core)
-        assert state.executable is not None
-        state.advancing = self._cores.advance(core, order, ticket, state.executable.is_heavy)
+        launched, participant = state.queue[0]
+        is_heavy = launched.request.assignments[participant].executable.is_heavy
+        state.advancing = self._cores.advance(core, order, ticket, is_heavy)
         at = Moment(now if state.is_sparse else max(now, self._ledger.clocks.get(core, 0.0)), core)
         self._scheduler.add_core_event(at, partial(self._collect, core))
 

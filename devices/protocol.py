@@ -109,6 +109,8 @@ class Cores(Protocol):
 
     def load(self, cores: Sequence[int], number: int, executable: Executable) -> None: ...
 
+    def unload(self, cores: Sequence[int], number: int) -> None: ...
+
     def advance(self, core: int, order: Order, ticket: Any, heavy: bool) -> Advancing:
         """Let the core run. `ticket` is its share of an exchange; `heavy` says that a thread would pay."""
 

@@ -1,16 +1,17 @@
 """A simulated slice that a script can hold."""
 
-from collections import Counter
+import weakref
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import replace
 from itertools import count
 from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self, Unpack
-from weakref import WeakKeyDictionary
 
 from tpusim.devices.faults import InputError
 from tpusim.devices.hardware.slices import Slice, find_slice
@@ -21,7 +22,7 @@ from tpusim.harness import Harness
 from tpusim.progress import showing_progress
 from tpusim.recordings.container import RecordingWriter
 from tpusim.report import Report
-from tpusim.session import Status
+from tpusim.session import Session, Status
 from tpusim.settings import Choices, Settings, refuse_unknown_keywords
 
 _SCRIPT: ContextVar[tuple[Settings, Harness, list["Simulator"]] | None] = ContextVar("script", default=None)
@@ -47,7 +48,8 @@ class Simulator:
             self._writer = RecordingWriter(Path(record))
             harness = replace(harness, tape=self._writer)
         self._engine: Engine | Report = self._open(settings, self.slice, harness)  # The last report, once closed.
-        self._programs: WeakKeyDictionary[Graph, int] = WeakKeyDictionary()
+        self._programs: weakref.WeakKeyDictionary[Graph, int] = weakref.WeakKeyDictionary()
+        self._releases: deque[tuple[Callable[..., None], object]] = deque()  # Finalisers may append at any time.
         self._numbers = count()
         self._claimed_names: Counter[str] = Counter()  # Of traced steps and variables.
         siblings.append(self)
@@ -73,11 +75,19 @@ class Simulator:
         from tpusim.frontends.graphs import conform_feeds, load_program, step_program
 
         conformed = conform_feeds(graph, feeds)
+        while self._releases:
+            self._call(*self._releases.popleft())
         if graph not in self._programs:
             number = next(self._numbers)
-            self._call(load_program, number, graph, dict(callbacks))
+            # A copy, so that a session in this process does not keep the script's own alive.
+            self._call(load_program, number, copy(graph), dict(callbacks))
             self._programs[graph] = number
+            self._release_with(graph, _forget_program, number)
         return self._call(step_program, self._programs[graph], conformed, fetches, targets)
+
+    def _release_with(self, owner: object, job: Callable[[Session, Any], None], key: object) -> None:
+        """Once the script has dropped the owner, run the job before the next step."""
+        weakref.finalize(owner, self._releases.append, (job, key)).atexit = False
 
     def report(self) -> Report:
         """All that has happened so far. It works after closing too."""
@@ -99,6 +109,10 @@ class Simulator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _forget_program(session: Session, number: int) -> None:
+    del session.programs[number]
 
 
 @contextmanager

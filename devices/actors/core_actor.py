@@ -60,6 +60,12 @@ class CoreActor:
             self._cores.setdefault(core, Core(core, self._options)).load(number, executable, kernels)
         return seal(None)
 
+    def unload(self, envelope: Envelope) -> Envelope:
+        (cores, number), _ = unseal(envelope)
+        for core in cores:
+            self._cores[core].unload(number)
+        return seal(None)
+
     def advance(self, envelope: Envelope) -> Envelope:
         orders, tickets = unseal(envelope)
         shares = fetch(tickets) if tickets else {}

@@ -55,16 +55,15 @@ class RayCores:
         self._printer = Printer()
 
     def load(self, cores: Sequence[int], number: int, executable: Executable) -> None:
-        by_seat = defaultdict(list)
-        for core in cores:
-            by_seat[self._seats[core]].append(core)
-        self._fleet.start(by_seat)
+        self._fleet.start(dict.fromkeys(self._seats[core] for core in cores))
         self._used.update(cores)
         if number not in self._stored:
             self._stored[number] = ray.put(Loadable(executable, export_machine_code(executable), this_cpu()))
-        envelopes = {seat: seal((each, number), self._stored[number]) for seat, each in by_seat.items()}
-        for seat, answer in self._fleet.send("load", envelopes).items():
-            answer.of(seat)
+        self._tell("load", cores, number, self._stored[number])
+
+    def unload(self, cores: Sequence[int], number: int) -> None:
+        self._stored.pop(number, None)
+        self._tell("unload", cores, number)
 
     def advance(self, core: int, order: Order, ticket: Any, heavy: bool) -> Advancing:
         seat, plain = self._seats[core], write_order(order)
@@ -124,6 +123,14 @@ class RayCores:
     def close(self) -> None:
         """The actors end with their placement group."""
         self.watch.close()
+
+    def _tell(self, method: str, cores: Sequence[int], number: int, stored: Any = None) -> None:
+        by_seat = defaultdict(list)
+        for core in cores:
+            by_seat[self._seats[core]].append(core)
+        envelopes = {seat: seal((each, number), stored) for seat, each in by_seat.items()}
+        for seat, answer in self._fleet.send(method, envelopes).items():
+            answer.of(seat)
 
     def _collect(self, core: int) -> tuple[Progress, Any]:
         if self._orders and not (core in self._answers and self._answers[core].has_come):

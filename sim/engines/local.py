@@ -29,6 +29,10 @@ class LocalCores:
         for core in cores:
             self._cores.setdefault(core, Core(core, self._options)).load(number, executable, kernels)
 
+    def unload(self, cores: Sequence[int], number: int) -> None:
+        for core in cores:
+            self._cores[core].unload(number)
+
     def advance(self, core: int, order: Order, ticket: Any, heavy: bool) -> Advancing:
         work = partial(self._cores[core].advance, order, *(ticket or ()))
         return self._threads.submit(work).result if heavy else work

@@ -82,6 +82,10 @@ class _PricingCores(LocalCores):
     def load(self, cores: Sequence[int], number: int, executable: Executable) -> None:
         self._loaded.setdefault(number, (executable, cores))
 
+    def unload(self, cores: Sequence[int], number: int) -> None:
+        for table in (self._loaded, self._priced, self._counted):
+            table.pop(number, None)
+
     def advance(self, core: int, order: Order, ticket: Any, heavy: bool) -> Advancing:
         assert order.start is not None
         progress = self._launch(core, order.start)

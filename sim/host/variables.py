@@ -34,6 +34,10 @@ class Variables:
             return Variable(handle.name)
         return self._shared.setdefault((handle.text("container"), name), Variable(name))
 
+    def forget(self, scope: str) -> None:
+        """Drop the variable of that name, and those whose names lie under it."""
+        self._shared = {key: each for key, each in self._shared.items() if each.name.partition("/")[0] != scope}
+
     def value(self, variable: Variable) -> Array | None:
         return self._heap.read(variable.mirror) if variable.mirror else None
 

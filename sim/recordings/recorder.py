@@ -66,7 +66,8 @@ class Recorder:
         self._literals: list[bytes] = []
         self._times: list[float] = []
         self._names = _Names(self._records)
-        self._programs: dict[Executable, int] = {}
+        self._programs: WeakKeyDictionary[Executable, int] = WeakKeyDictionary()
+        self._program_count = 0
         self._blobs: dict[bytes, int] = {}
         self._waiting_blobs = bytearray()
         self._sources: WeakKeyDictionary[Mirror, tuple[int, int, int] | int] = WeakKeyDictionary()
@@ -79,7 +80,7 @@ class Recorder:
         self._header = record(header=header | choices | {"cost_model": MODEL_VERSION, "software": software()})
 
     def launched(self, number: int, launch: Launch) -> None:
-        known = len(self._programs), len(self._blobs)
+        known = self._program_count, len(self._blobs)
         assigned = []
         for each in launch.assignments:
             values = [
@@ -90,7 +91,7 @@ class Recorder:
         step, self._scope = launch.scope - self._scope, launch.scope
         self._times.append(launch.at.seconds)
         self._records.append(launch_record(tuple(assigned), step, self._names[launch.place], launch.is_sparse))
-        if known != (len(self._programs), len(self._blobs)):
+        if known != (self._program_count, len(self._blobs)):
             self._flush()  # If this launch gets the run killed, the file should hold it.
 
     def host_sent(self, message: Message, at: float, observation: Observation) -> None:
@@ -180,7 +181,8 @@ class Recorder:
 
     def _program(self, executable: Executable) -> int:
         if (number := self._programs.get(executable)) is None:
-            number = self._programs[executable] = len(self._programs)
+            number = self._programs[executable] = self._program_count
+            self._program_count += 1
             uses_xla = any(stretch.executor == "xla" for stretch in executable.stretches)
             program = {"module": portable_module(executable.module), "lockstep": executable.lockstep}
             self._records.append(record(program=program | executable.grid._asdict() | {"uses_xla": uses_xla}))

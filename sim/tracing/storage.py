@@ -12,7 +12,13 @@ from tpusim.tracing.feeds import placeholder
 from tpusim.tracing.trace import claim_name, user_line
 
 if TYPE_CHECKING:
+    from tpusim.session import Session
     from tpusim.simulator import Simulator
+
+
+def _forget_copies(session: "Session", name: str) -> None:
+    if not session.harness.on_result:  # Exploring compares every variable's last value.
+        session.variables.forget(name)
 
 
 class Storage:
@@ -35,6 +41,7 @@ class Storage:
         if self._simulator is None:
             self._simulator = simulator
             self.name = claim_name(simulator, "variable")
+            simulator._release_with(self, _forget_copies, self.name)
         elif self._simulator is not simulator:
             raise InputError("it belongs to another simulator. Make a new Variable for this one")
 
