@@ -46,13 +46,24 @@ class Executable:
 
 
 def compile_module(
-    module: Module, grid: Grid, tpu: Slice, *, executor: str, precision: str, lockstep: bool = True
+    module: Module,
+    grid: Grid,
+    tpu: Slice,
+    *,
+    executor: str,
+    precision: str,
+    lockstep: bool = True,
+    has_run: bool = False,
 ) -> Executable:
-    """`lockstep` is false where the cores of a launch run different modules."""
+    """`lockstep` is false where the cores of a launch run different modules.
+
+    One that `has_run` is from a recording, which still replays once tpusim has learnt that a TPU refuses it.
+    """
     if precision == "tpu":
         from tpusim.devices.hlo.precision import refuse_unsupported_types, round_like_tpu
 
-        refuse_unsupported_types(module)
+        if not has_run:
+            refuse_unsupported_types(module)
 
     def make_stretch(computation: Computation, cost: Cost) -> Stretch:
         work = _work(computation)

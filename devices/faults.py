@@ -27,6 +27,12 @@ class DeviceLost(Fault):
     status = "device_lost"
 
 
+class Unverified(Fault):
+    """Nothing was found wrong, but something that matters could not be checked."""
+
+    status = "unverified"
+
+
 class InputError(ValueError):
     """A file, flag or argument cannot be used, so nothing was simulated. The message names the cause."""
 

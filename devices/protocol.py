@@ -119,6 +119,9 @@ class Cores(Protocol):
 
     def read(self, core: int, handles: Sequence[int]) -> list[Array]: ...
 
+    def sketch(self, core: int, handles: Sequence[int]) -> list[bytes]:
+        """What a recording keeps of those buffers, worked out where they are."""
+
     def copy_to_hosts(self, state: Any) -> OnHost:
         """Give every host's process the state, as it is now."""
 

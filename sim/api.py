@@ -3,7 +3,8 @@
 A fault of the program is in the report. InputError means that a file or an argument could not be used.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack, cast
 
@@ -11,9 +12,8 @@ from tpusim.devices.faults import InputError
 from tpusim.devices.hardware.slices import find_slice
 from tpusim.devices.injection import parse_injection
 from tpusim.estimating.report import Estimate
-from tpusim.files import check_writable
 from tpusim.harness import Harness
-from tpusim.pictures import Pictures
+from tpusim.outputs import Outputs
 from tpusim.programs import PathLike, ProgramOptions, Purpose, Runnable, listed, load
 from tpusim.report import Report
 from tpusim.settings import Choices, Settings, refuse_unknown_keywords
@@ -29,41 +29,55 @@ def run(
     program: PathLike,
     *,
     record: PathLike | None = None,
+    json: PathLike | None = None,
+    outputs: PathLike | None = None,
     trace: PathLike | None = None,
     html: PathLike | None = None,
     **options: Unpack[Options],
 ) -> Report:
     """Run a GraphDef, an HLO module, a script or a bundled scenario.
 
-    `record`, `trace` and `html` are files for a recording, a Perfetto trace and a page.
+    The named keywords are files for a recording, the report, the results, a Perfetto trace and a page.
     """
-    pictures = Pictures(trace=trace, html=html)
-    runnable = _load(program, options, keeps_timeline=pictures.wanted)
-    if record is None:
-        return pictures.draw(runnable(Harness()))
-    from tpusim.recordings.container import recorded
+    files = Outputs(_inputs(program, options), record=record, json=json, outputs=outputs, trace=trace, html=html)
 
-    return pictures.draw(recorded(Path(record), runnable))
+    def verb() -> Report:
+        runnable = _load(program, options, keeps_timeline=files.need_timeline)
+        if files.record is None:
+            return runnable(Harness())
+        from tpusim.recordings.container import recorded
+
+        return recorded(files.record, runnable)
+
+    return files.deliver(verb, _unstarted(options))
 
 
 def compile(
-    program: PathLike, *, dump: PathLike | None = None, html: PathLike | None = None, **options: Unpack[Options]
+    program: PathLike,
+    *,
+    dump: PathLike | None = None,
+    json: PathLike | None = None,
+    html: PathLike | None = None,
+    **options: Unpack[Options],
 ) -> Report:
     """Report a program's split between host and cores, its channels and its compile errors.
 
     `dump` is a folder for each stage. A script is run, since only that shows what it compiles.
     """
-    folder = None if dump is None else Path(dump).absolute()
-    return Pictures(html=html).draw(_load(program, options, purpose="compile", dump=folder)(Harness()))
+    files = Outputs(_inputs(program, options), dump=dump, json=json, html=html)
+    return files.deliver(
+        lambda: _load(program, options, purpose="compile", dump=files.dump)(Harness()), _unstarted(options)
+    )
 
 
 def estimate(
     program: PathLike | Callable[..., Any],
     *arguments: Any,
-    tpu: str | Sequence[str] = Settings.tpu,
-    precision: str = Settings.precision,
+    tpu: str | Sequence[str] | None = None,
+    precision: str | None = None,
     cache: PathLike | None = None,
     max_launches: int = 10_000,
+    json: PathLike | None = None,
     html: PathLike | None = None,
     **options: Unpack[ProgramOptions],
 ) -> Estimate:
@@ -74,8 +88,13 @@ def estimate(
     from tpusim.estimating.verb import estimate_on_each
 
     refuse_unknown_keywords(options, ProgramOptions)
-    pictures, settings = Pictures(html=html), Settings(executor="numpy").override(precision=precision, cache=cache)
-    return pictures.draw(estimate_on_each(program, arguments, listed(tpu), settings, options, max_launches))
+    files = Outputs(_inputs(program, {**options, "tpu": tpu}), json=json, html=html)
+    settings = Settings(executor="numpy").with_flags(precision=precision, cache=cache)
+    slices = None if tpu is None else listed(tpu)
+    return files.deliver(
+        lambda: estimate_on_each(program, arguments, slices, settings, options, max_launches),
+        _unstarted({"tpu": ", ".join(slices or ())}),
+    )
 
 
 def explore(
@@ -84,6 +103,7 @@ def explore(
     schedules: int = 200,
     tolerance: float = 1e-4,
     record: PathLike | None = None,
+    json: PathLike | None = None,
     **options: Unpack[Options],
 ) -> Report:
     """Look for an order of host events that hangs the program or changes its result, in at most `schedules` runs.
@@ -96,10 +116,11 @@ def explore(
         raise InputError("Exploring takes at least 1 schedule, and a tolerance of 0 or more.")
     if options.get("engine", "local") != "local" or options.get("address") or options.get("cores_per_actor"):
         raise InputError("Exploring needs the local engine. What it records replays on either.")
-    if record is not None:
-        check_writable(Path(record))
-    explorer = Explorer(_load(program, options), schedules, options.get("seed", 0), tolerance)
-    return explorer.explore(None if record is None else Path(record))
+    files = Outputs(_inputs(program, options), record=record, json=json)
+    return files.deliver(
+        lambda: Explorer(_load(program, options), schedules, options.get("seed", 0), tolerance).explore(files.record),
+        _unstarted(options),
+    )
 
 
 def replay(
@@ -110,30 +131,49 @@ def replay(
     cores_per_actor: int | None = None,
     executor: str | None = None,
     tolerance: float | None = None,
+    json: PathLike | None = None,
     trace: PathLike | None = None,
     html: PathLike | None = None,
 ) -> Report:
-    """Run a recording's programs again and check them. The status is the recorded run's, or `diverged`."""
-    from tpusim.recordings.container import read_recording
+    """Run a recording's programs again and check them. The status is the recorded run's, `diverged` or `unverified`."""
+    from tpusim.recordings.reading import open_recording
     from tpusim.recordings.replayer import replay_recording
 
-    pictures = Pictures(trace=trace, html=html)
+    files = Outputs([recording], json=json, trace=trace, html=html)
     choices = Settings().override(
         engine=engine,
         address=address,
         cores_per_actor=cores_per_actor,
         executor=executor,
-        keeps_timeline=pictures.wanted,
+        keeps_timeline=files.need_timeline,
     )
-    return pictures.draw(replay_recording(read_recording(Path(recording)), choices, executor, tolerance))
+
+    def verb() -> Report:
+        with open_recording(Path(recording)) as opened:
+            return replay_recording(opened, choices, executor, tolerance)
+
+    return files.deliver(verb, Report(tpu="", engine=choices.engine))
 
 
-def diff(first: PathLike, second: PathLike, *, tolerance: float = 0.0) -> Report:
-    """Compare two recordings. The status is `ok` if they agree, and otherwise `diverged`."""
-    from tpusim.recordings.container import read_recording
-    from tpusim.recordings.diff import diff_recordings
+def diff(first: PathLike, second: PathLike, *, tolerance: float = 0.0, json: PathLike | None = None) -> Report:
+    """Compare two recordings. The status is `ok` if they agree, and otherwise `diverged` or `unverified`."""
+    from tpusim.recordings.diff import diff_files
 
-    return diff_recordings(read_recording(Path(first)), read_recording(Path(second)), tolerance)
+    files = Outputs([first, second], json=json)
+    return files.deliver(lambda: diff_files(Path(first), Path(second), tolerance), Report(tpu="", engine="local"))
+
+
+def _inputs(program: object, options: Mapping[str, Any]) -> Iterator[PathLike]:
+    """All that may name a file which the run reads. A script's arguments often do."""
+    tpu = options.get("tpu") or ()
+    arguments = [part for each in options.get("args") or () for part in (each, str(each).partition("=")[2])]
+    for each in (program, options.get("inputs"), tpu, *listed(tpu), *arguments):
+        if isinstance(each, str | os.PathLike):
+            yield each
+
+
+def _unstarted(options: Mapping[str, Any]) -> Report:
+    return Report(tpu=options.get("tpu") or Settings.tpu, engine=options.get("engine") or Settings.engine)
 
 
 def _load(program: PathLike, options: Mapping[str, Any], *, purpose: Purpose = "run", **internal: Any) -> Runnable:
@@ -143,7 +183,7 @@ def _load(program: PathLike, options: Mapping[str, Any], *, purpose: Purpose = "
 
 def _split(options: Mapping[str, Any]) -> tuple[Settings, ProgramOptions]:
     own = {name: value for name, value in options.items() if name in ProgramOptions.__annotations__}
-    settings = Settings().override(**{name: value for name, value in options.items() if name not in own})
+    settings = Settings().with_flags(**{name: value for name, value in options.items() if name not in own})
     tpu = find_slice(settings.tpu)
     for text in settings.faults:
         parse_injection(text, tpu)

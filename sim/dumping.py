@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tpusim.devices.faults import InputError
 from tpusim.devices.hlo.ir import Module
-from tpusim.files import write_bytes
 from tpusim.graph.ir import Graph
+from tpusim.writing import write_bytes
 
 
 class Dumper:

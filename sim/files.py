@@ -1,9 +1,8 @@
-"""Reading and writing the user's files. A file is written whole or not at all."""
+"""Reading the user's files."""
 
-import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from lzma import LZMAError
 from pathlib import Path
@@ -19,12 +18,22 @@ MAX_FILE_BYTES = 1 << 31  # No protobuf is larger.
 MAX_DATA_BYTES = 1 << 36  # A recording, or the arrays of an .npz file once unpacked.
 
 
-def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+def read_bytes(path: Path) -> bytes:
+    with reading(path), open_input(path, MAX_FILE_BYTES) as file:
+        return file.read()
+
+
+def open_input(path: Path, limit: int) -> IO[bytes]:
+    _check_size(path, path.stat().st_size, limit)
+    if path.is_char_device():  # Such as /dev/zero, which never ends.
+        raise InputError(f"Cannot read {path}: it is a device, not a file.")
+    return path.open("rb")
+
+
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
     try:
-        _check_size(path, path.stat().st_size, limit)
-        if path.is_char_device():  # Such as /dev/zero, which never ends.
-            raise InputError(f"Cannot read {path}: it is a device, not a file.")
-        return path.read_bytes()
+        yield
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except MemoryError:
@@ -34,38 +43,6 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 def _check_size(path: Path, size: int, limit: int) -> None:
     if size > limit:
         raise InputError(f"{path} holds {size:,} bytes, and the limit for such a file is {limit >> 30} GiB.")
-
-
-def check_writable(path: Path) -> None:
-    """So that a long run does not end with nowhere to put its results."""
-    try:
-        if path.is_dir():
-            raise InputError(f"Cannot write {path}: it is a folder.")
-        if not path.parent.is_dir():
-            raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    is_stream = path.exists() and not path.is_file()  # Such as /dev/stdout, which must not be replaced.
-    draft = path if is_stream else path.resolve().with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        with draft.open("wb") as file:
-            yield file
-        if not is_stream:
-            draft.replace(path.resolve())
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        if not is_stream:
-            draft.unlink(missing_ok=True)
-
-
-def write_bytes(path: Path, data: bytes) -> None:
-    with _replacing(path) as file:
-        file.write(data)
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -88,20 +65,3 @@ def _read_member(path: Path, archive: zipfile.ZipFile, name: str) -> Array:
         raise InputError(
             f"Cannot read '{name}' in {path}: {problem}. Save numbers or fixed-width text with numpy.savez."
         ) from None
-
-
-def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    # numpy.savez takes names as keywords, so it would trip over an output called "file".
-    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, _widened(array), allow_pickle=False)
-
-
-def _widened(array: Array) -> Array:
-    """In a type that .npz has."""
-    if array.dtype.hasobject:
-        return array.astype(bytes)
-    if array.dtype.type.__module__ == "numpy":
-        return array
-    return array.astype({"i": np.int8, "u": np.uint8}.get(array.dtype.name[0], np.float32))

@@ -1,7 +1,6 @@
 """The command line's verbs and flags. Each is named after a function of `tpusim` and its keywords."""
 
 from argparse import SUPPRESS, Action, ArgumentParser
-from pathlib import Path
 
 from tpusim.settings import CHOICES
 
@@ -40,7 +39,7 @@ def make_parser() -> ArgumentParser:
     _add_estimating(estimate)
     for each in (run, explore):
         _add_running(each)
-    run.add_argument("--outputs", type=Path, metavar="F.npz", help="write the results")
+    run.add_argument("--outputs", metavar="F.npz", help="write the results")
     compile_.add_argument("--dump", metavar="DIR", help="write each pass's graph, the HLO and a picture of the split")
     explore.add_argument("--schedules", type=int, metavar="N", help="how many runs to spend (default 200)")
     replay.add_argument("recording")
@@ -56,7 +55,7 @@ def make_parser() -> ArgumentParser:
     for each in (explore, replay, diff):
         each.add_argument("--tolerance", type=float, metavar="R", help="the relative difference that counts as none")
     for each in (run, compile_, estimate, explore, replay, diff):
-        each.add_argument("--json", type=Path, metavar="F", help="write the report, on failure too")
+        each.add_argument("--json", metavar="F", help="write the report, on failure too")
     return parser
 
 

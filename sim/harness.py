@@ -1,11 +1,11 @@
 """What watches or steers a simulation from outside."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from tpusim.devices.hardware.slices import Slice
-from tpusim.devices.hlo.types import Array
+from tpusim.devices.protocol import Cores
 from tpusim.devices.scheduler import Scheduler
 from tpusim.settings import Settings
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from tpusim.recordings.recorder import Recorder
 
 Track: TypeAlias = Callable[[bytes, bool], None]  # Takes serialized records, and whether they are worth compressing.
-ReadBuffers: TypeAlias = Callable[[int, Sequence[int]], list[Array]]  # Takes a core, and handles.
 
 
 class Tape(Protocol):
@@ -45,9 +44,9 @@ class Harness:
 
         return write
 
-    def for_session(self, settings: Settings, tpu: Slice, read: ReadBuffers) -> "Harness":
+    def for_session(self, settings: Settings, tpu: Slice, cores: Cores) -> "Harness":
         if not self.is_recorded:
             return self
         from tpusim.recordings.recorder import Recorder
 
-        return replace(self, observer=Recorder(self.open_track(), settings, tpu, read))
+        return replace(self, observer=Recorder(self.open_track(), settings, tpu, cores))

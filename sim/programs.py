@@ -20,6 +20,7 @@ from tpusim.devices.hlo.types import Array
 from tpusim.engines import open_engine
 from tpusim.files import read_arrays, read_bytes
 from tpusim.harness import Harness
+from tpusim.interrupts import reporting
 from tpusim.progress import showing_progress
 from tpusim.report import Report, with_fault
 from tpusim.settings import Settings
@@ -91,10 +92,11 @@ def listed(names: str | Sequence[str]) -> list[str]:
 
 def _script(path: Path, settings: Settings, options: ProgramOptions) -> Runnable:
     from tpusim.frontends import scripts
+    from tpusim.frontends.script_uses import read_uses
 
     arguments = options.get("args", ())
-    if scripts.is_scenario(path):
-        return lambda harness: scripts.run_scenario(settings, harness, path, arguments)
+    if (uses := read_uses(path)).is_scenario:
+        return partial(scripts.run_scenario, settings, path, arguments, uses)
     return partial(_on_host, settings, scripts.run_on_host, (path, arguments))
 
 
@@ -154,7 +156,8 @@ def _on_host(
     """A job gives its outputs, or a whole report."""
     with closing(open_engine(settings, find_slice(settings.tpu), harness)) as engine, showing_progress(engine.status):
         try:
-            result = engine.call(job, *arguments)
+            with reporting(engine.report):
+                result = engine.call(job, *arguments)
         except Fault as fault:
             return with_fault(engine.report(), fault)
         except MemoryError:

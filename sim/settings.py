@@ -1,7 +1,7 @@
 """The choices that hold for a whole simulation."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -55,6 +55,8 @@ class Settings:
     cache: str | PathLike[str] | None = None  # A folder that keeps lowered clusters from run to run.
     dump: Path | None = None  # A folder for each pass's graph and each module.
     keeps_timeline: bool = False
+    flags: frozenset[str] = frozenset()  # The names of those that the command line gave.
+    folder: Path = field(default_factory=Path.cwd)  # Where the command ran.
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -74,6 +76,10 @@ class Settings:
             raise InputError("Values can only be checked on the numpy executor, because XLA fuses instructions.")
         if self.executor == "xla" and not find_spec("jaxlib"):
             raise InputError("The xla executor needs JAX. Install tpusim with its `jax` extra.")
+
+    def with_flags(self, **flags: Any) -> "Settings":
+        given = (name for name, value in flags.items() if value is not None)
+        return replace(self.override(**flags), flags=self.flags.union(given))
 
     def override(self, **choices: Any) -> "Settings":
         """With the choices that are not None. One that only Ray has a use for chooses Ray."""

@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self, Unpack
 
+from tpusim.channels.faults import Finding
 from tpusim.devices.faults import InputError
 from tpusim.devices.hardware.slices import Slice, find_slice
 from tpusim.devices.hlo.types import Array
 from tpusim.engines import Engine, Result, open_engine
+from tpusim.folders import without_folders
 from tpusim.graph.ir import Graph, Ref
 from tpusim.harness import Harness
 from tpusim.progress import showing_progress
@@ -25,7 +27,16 @@ from tpusim.report import Report
 from tpusim.session import Session, Status
 from tpusim.settings import Choices, Settings, refuse_unknown_keywords
 
-_SCRIPT: ContextVar[tuple[Settings, Harness, list["Simulator"]] | None] = ContextVar("script", default=None)
+
+@dataclass(frozen=True, eq=False)
+class _Script:
+    defaults: Settings
+    harness: Harness
+    simulators: list["Simulator"]
+
+
+_SCRIPT: ContextVar[_Script | None] = ContextVar("script", default=None)
+_RUNNING: list[_Script] = []  # A thread that a script starts has no context, and belongs to the latest.
 
 
 class Simulator:
@@ -38,8 +49,10 @@ class Simulator:
         self, tpu: str | None = None, *, record: str | PathLike[str] | None = None, **choices: Unpack[Choices]
     ) -> None:
         refuse_unknown_keywords(choices, Choices)
-        defaults, harness, siblings = _SCRIPT.get() or (Settings(), Harness(), [])
-        settings = defaults.override(tpu=tpu, **choices)
+        script = _SCRIPT.get() or (_RUNNING[-1] if _RUNNING else _Script(Settings(), Harness(), []))
+        settings, harness = script.defaults.override(tpu=tpu, **choices), script.harness
+        self._ignored_flags = tuple(_ignored_flags(script.defaults, settings))
+        self._folder, self._framework = settings.folder, ""
         if harness.estimator:  # Nothing is computed, so there is nothing to spread over actors or to record.
             settings, record = settings.override(engine="local", executor="numpy"), None
         self.slice = find_slice(settings.tpu)
@@ -52,7 +65,7 @@ class Simulator:
         self._releases: deque[tuple[Callable[..., None], object]] = deque()  # Finalisers may append at any time.
         self._numbers = count()
         self._claimed_names: Counter[str] = Counter()  # Of traced steps and variables.
-        siblings.append(self)
+        script.simulators.append(self)
 
     def _open(self, settings: Settings, tpu: Slice, harness: Harness) -> Engine:
         return open_engine(settings, tpu, harness)
@@ -91,12 +104,15 @@ class Simulator:
 
     def report(self) -> Report:
         """All that has happened so far. It works after closing too."""
-        return self._engine if isinstance(self._engine, Report) else self._engine.report()
+        if isinstance(self._engine, Report):
+            return self._engine
+        report = self._engine.report()
+        return without_folders(replace(report, findings=(*report.findings, *self._ignored_flags)), self._folder)
 
     def close(self) -> None:
         if not isinstance(engine := self._engine, Report):
             try:
-                self._engine = engine.report()
+                self._engine = self.report()
                 if self._writer:
                     self._writer.finish(self._engine)
             finally:
@@ -111,16 +127,27 @@ class Simulator:
         self.close()
 
 
+def _ignored_flags(flags: Settings, own: Settings) -> Iterator[Finding]:
+    for name in sorted(flags.flags):
+        given, chosen = getattr(flags, name), getattr(own, name)
+        if given != chosen and not (name == "tpu" and find_slice(given).name == find_slice(chosen).name):
+            flag = "--fault" if name == "faults" else f"--{name.replace('_', '-')}"
+            yield Finding(
+                "flag_ignored",
+                f"{flag} {given} had no effect on a simulator for which the script itself chooses {chosen}.\n"
+                f"  fix: leave `{name}` out where the script makes the simulator.",
+            )
+
+
 def _forget_program(session: Session, number: int) -> None:
     del session.programs[number]
 
 
 @contextmanager
 def collecting_simulators(
-    defaults: Settings, harness: Harness, *, show_progress: bool = False
-) -> Iterator[list[Simulator]]:
+    defaults: Settings, harness: Harness, simulators: list[Simulator], *, show_progress: bool = False
+) -> Iterator[None]:
     """Simulators made in this block take the defaults, join the list, and are closed at its end."""
-    simulators: list[Simulator] = []
 
     def status() -> Status | None:
         engine = simulators[-1]._engine if simulators else None
@@ -131,8 +158,11 @@ def collecting_simulators(
             simulator.close()
 
     with ExitStack() as stack:
-        stack.callback(_SCRIPT.reset, _SCRIPT.set((defaults, harness, simulators)))
+        script = _Script(defaults, harness, simulators)
+        stack.callback(_SCRIPT.reset, _SCRIPT.set(script))
+        _RUNNING.append(script)
+        stack.callback(_RUNNING.remove, script)
         stack.callback(close_all)
         if show_progress:
             stack.enter_context(showing_progress(status))
-        yield simulators
+        yield

@@ -5,14 +5,14 @@ pytest loads it in every project where tpusim is installed, so it imports the si
 
 from __future__ import annotations
 
+import filecmp
 import re
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from dataclasses import replace
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import pytest
 
@@ -28,6 +28,12 @@ __all__ = ["Golden", "assert_within"]
 _UPDATE_FLAG = "--tpusim-update"
 _FIXTURE_RECORDING = "tpu.tpurec"
 _NAME_LENGTH_MAX = 100
+_CHANGE = "tpusim_golden"  # A test's properties reach the summary from pytest-xdist's workers too.
+_UNCHANGED, _NOW_FAILS = "unchanged", "NOW FAILS"
+_NOTHING_RAN = (
+    "The simulator ran nothing, so there is nothing to check.\n"
+    "  fix: call a step first. JAX or TensorFlow code needs `framework=` in the `tpu` marker."
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,6 +43,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "tpu(slice, framework=None, **choices): set up the `tpu` fixture")
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    reports = (each for group in terminalreporter.stats.values() for each in group)
+    calls = (each for each in reports if isinstance(each, pytest.TestReport) and each.when == "call")
+    if goldens := sorted(cast(Any, value) for each in calls for name, value in each.user_properties if name == _CHANGE):
+        changes = [each for each in goldens if each[0] != _UNCHANGED]
+        terminalreporter.section(f"tpusim wrote {len(changes)} of {len(goldens)} goldens")
+        for change, name, detail in changes:
+            terminalreporter.line(f"{change}: {name}" + f"\n  {detail}" * bool(detail), red=change == _NOW_FAILS)
 
 
 @pytest.fixture
@@ -85,25 +101,57 @@ class Golden:
             recording = self._scratch / "run.tpurec"
             options.setdefault("executor", "numpy")
             report = tpusim.run(subject, record=recording, **options)
+        if report.ok and not (report.launches or report.outputs):
+            pytest.fail(_NOTHING_RAN, pytrace=False)
         if self._request.config.getoption(_UPDATE_FLAG):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(recording, self.path)
+            self._request.node.user_properties.append((_CHANGE, self._update(recording, report, tolerance)))
         elif not self.path.exists():
             pytest.fail(f"There is no golden recording {self.path}. Make it with {_UPDATE_FLAG}.", pytrace=False)
         elif problem := self._difference(recording, tolerance):
             pytest.fail(f"{problem}\nTo replace the golden recording, run with {_UPDATE_FLAG}.", pytrace=False)
         return report
 
+    def _update(self, recording: Path, report: Report, tolerance: float) -> tuple[str, str, str]:
+        """What became of the golden, its name, and how it differs."""
+        from tpusim.folders import shown_path
+        from tpusim.writing import replacing
+
+        name = shown_path(self.path, self._request.config.rootpath)
+        if not self.path.exists():
+            change, detail = "new", "" if report.ok else f"It ends with {report.status}."
+        elif filecmp.cmp(self.path, recording, shallow=False):
+            return _UNCHANGED, name, ""
+        elif not report.ok and self._ended_well():
+            change, detail = (
+                _NOW_FAILS,
+                f"It ended well, and now ends with {report.status}: {report.findings[0].message}",
+            )
+        elif detail := self._difference(recording, tolerance):
+            change = "changed"
+        else:
+            change, detail = "rewritten", "The old one passed too."
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with recording.open("rb") as source, replacing(self.path) as target:
+            shutil.copyfileobj(source, target)
+        return change, name, detail.partition("\n")[0]
+
+    def _ended_well(self) -> bool:
+        from tpusim.recordings.reading import open_recording
+
+        with suppress(tpusim.InputError), open_recording(self.path) as golden:
+            return golden.status == "ok"
+        return False
+
     def _difference(self, recording: Path, tolerance: float) -> str:
-        from tpusim.recordings.container import read_recording
         from tpusim.recordings.diff import diff_recordings
+        from tpusim.recordings.reading import open_recording
 
         try:
-            old, new = read_recording(self.path), read_recording(recording)
-            found = diff_recordings(replace(old, name="golden"), replace(new, name="this run"), tolerance)
+            with open_recording(self.path) as old, open_recording(recording) as new:
+                found = diff_recordings(old, new, tolerance, "golden", "this run")
         except tpusim.InputError as error:
             return str(error)
-        return "" if found.ok else "\n".join(finding.message for finding in found.findings)
+        return "" if found.ok else f"{found.status}: " + "\n".join(finding.message for finding in found.findings)
 
 
 def _file_name(test: str) -> str:
@@ -129,9 +177,9 @@ def assert_within(
     step_seconds: float | None = None,
     steps: int | None = None,
 ) -> None:
-    """Fail if the run failed, or used more than a limit. Round trips and bytes are totals over all cores and steps.
+    """Fail if the run failed, did nothing, or used more than a limit.
 
-    Each launch counts as a step, unless `steps` says how many there were.
+    Round trips and bytes are totals over all cores and steps. Each launch counts as a step, unless `steps` is given.
     """
     __tracebackhide__ = True
     report = run.report() if isinstance(run, tpusim.Simulator) else run
@@ -147,5 +195,7 @@ def assert_within(
         for name, (used, limit) in budget.items()
         if limit is not None and used > limit
     ]
+    if report.ok and not (report.launches or report.compilations or report.simulated_seconds):
+        raise AssertionError(_NOTHING_RAN)
     if excess or report.exit_code:
         raise AssertionError(f"{'; '.join(excess) or 'The run failed'}.\n{report}")

@@ -18,6 +18,7 @@ from tpusim.devices.executable import Executable
 from tpusim.devices.kernels import compile_kernels
 from tpusim.devices.lookalikes import Lookalikes
 from tpusim.devices.protocol import Process
+from tpusim.devices.sketches import sketch
 
 
 def this_process() -> Process:
@@ -99,3 +100,7 @@ class CoreActor:
     def read(self, envelope: Envelope) -> Envelope:
         (core, handles), _ = unseal(envelope)
         return seal(self._cores[core].read(handles))
+
+    def sketch(self, envelope: Envelope) -> Envelope:
+        (core, handles), _ = unseal(envelope)
+        return seal(list(map(sketch, self._cores[core].read(handles))))

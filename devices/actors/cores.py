@@ -86,9 +86,10 @@ class RayCores:
         return keys
 
     def read(self, core: int, handles: Sequence[int]) -> list[Array]:
-        seat = self._seats[core]
-        arrays: list[Array] = self._fleet.send("read", {seat: seal((core, handles))})[seat].of(seat)[0]
-        return arrays
+        return self._ask("read", core, handles)
+
+    def sketch(self, core: int, handles: Sequence[int]) -> list[bytes]:
+        return self._ask("sketch", core, handles)
 
     def copy_to_hosts(self, state: Any) -> OnHost:
         number, holders = next(self._numbers), set()
@@ -123,6 +124,11 @@ class RayCores:
     def close(self) -> None:
         """The actors end with their placement group."""
         self.watch.close()
+
+    def _ask(self, method: str, core: int, handles: Sequence[int]) -> list[Any]:
+        seat = self._seats[core]
+        answers: list[Any] = self._fleet.send(method, {seat: seal((core, handles))})[seat].of(seat)[0]
+        return answers
 
     def _tell(self, method: str, cores: Sequence[int], number: int, stored: Any = None) -> None:
         by_seat = defaultdict(list)

@@ -29,7 +29,9 @@ class Origin:
     source: str = ""
 
     def __str__(self) -> str:
-        words = [self.op, self.node and f"'{self.node}'", self.source and f"({self.source})"]
+        """The file goes by its name, since places end up in pages, traces and recordings."""
+        line = self.source.replace("\\", "/").rpartition("/")[2]
+        words = [self.op, self.node and f"'{self.node}'", line and f"({line})"]
         return " ".join(word for word in words if word)
 
 

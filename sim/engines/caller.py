@@ -35,7 +35,7 @@ class CallerEngine:
             cores = cleanup.enter_context(
                 closing(estimator.open_cores(tpu)) if estimator else open_cores(settings, tpu)
             )
-            self.session = Session(settings, tpu, cores, harness.for_session(settings, tpu, cores.read))
+            self.session = Session(settings, tpu, cores, harness.for_session(settings, tpu, cores))
             self._cleanup = cleanup.pop_all()
 
     def call(self, job: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:

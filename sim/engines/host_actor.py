@@ -93,7 +93,7 @@ class HostActor:
         self._capture = Capture(self._send_output, terminals)
         tpu = self._placement.packing.tpu
         self._cores = RayCores(core_options(self._settings, tpu), self._placement)
-        harness = Harness(self if is_recorded else None).for_session(self._settings, tpu, self._cores.read)
+        harness = Harness(self if is_recorded else None).for_session(self._settings, tpu, self._cores)
         self._session = Session(self._settings, tpu, self._cores, harness)
         threading.Thread(target=self._attend, daemon=True).start()
 

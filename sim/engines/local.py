@@ -13,6 +13,7 @@ from tpusim.devices.kernels import compile_kernels
 from tpusim.devices.lookalikes import Lookalikes
 from tpusim.devices.planning.steps import Exchange
 from tpusim.devices.protocol import Advancing, OnHost, Order, Process
+from tpusim.devices.sketches import sketch
 
 
 class LocalCores:
@@ -43,6 +44,9 @@ class LocalCores:
 
     def read(self, core: int, handles: Sequence[int]) -> list[Array]:
         return self._cores[core].read(handles)
+
+    def sketch(self, core: int, handles: Sequence[int]) -> list[bytes]:
+        return list(map(sketch, self.read(core, handles)))
 
     def copy_to_hosts(self, state: Any) -> OnHost:
         return lambda host, function, *arguments: function(state, *arguments)

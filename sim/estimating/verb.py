@@ -19,21 +19,22 @@ from tpusim.settings import Settings
 def estimate_on_each(
     program: PathLike | Callable[..., Any],
     arguments: Sequence[Any],
-    slices: Sequence[str],
+    slices: Sequence[str] | None,
     settings: Settings,
     options: ProgramOptions,
     max_launches: int,
 ) -> Estimate:
-    if not slices:
+    if slices is not None and not slices:
         raise InputError("Name at least one slice.")
     if max_launches < 1:
         raise InputError(f"The limit on launches must be at least 1, not {max_launches}.")
     if arguments and not callable(program):
         raise InputError("Only a function takes positional arguments. Give the slice as tpu=, and a script's as args=.")
-    tpus = list(map(find_slice, slices))  # A mistyped name is refused before any work is done.
+    on_each = [settings.with_flags(tpu=name) for name in slices] if slices else [settings]
+    tpus = [find_slice(own.tpu) for own in on_each]  # A mistyped name is refused before any work is done.
     estimates = []
-    for name, tpu in zip(slices, tpus, strict=True):
-        own, report = settings.override(tpu=name), Report(tpu=tpu.name, engine=settings.engine)
+    for own, tpu in zip(on_each, tpus, strict=True):
+        report = Report(tpu=tpu.name, engine=settings.engine)
         if callable(program):
             check_options(options, "a function", set())
             if not find_spec("jax"):
@@ -44,7 +45,9 @@ def estimate_on_each(
                 report = estimate_function(program, arguments, tpu, own)
             except Fault as fault:
                 report = with_fault(report, fault)
-        elif (path := locate(program)).suffix == ".py" or path.is_dir():  # Only running them shows what they launch.
+        elif (
+            path := locate(program)
+        ).suffix.lower() == ".py" or path.is_dir():  # Only running them shows what they launch.
             from tpusim.estimating.scripts import ScriptEstimator
 
             estimator = ScriptEstimator(max_launches)

@@ -2,27 +2,34 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpusim.devices.hashing import hash_arrays
 from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.devices.mirrors import Mirror
-from tpusim.recordings.samples import Sample, difference, summarize
+from tpusim.devices.sketches import sketch
+from tpusim.recordings.samples import Difference, Sample, compare
 from tpusim.report import Report
 from tpusim.session import Session
 
 _WHOLE_BYTES_MAX = 1 << 20
 
 
+class _Kept(NamedTuple):
+    sample: Sample
+    digest: bytes
+
+
 @dataclass
 class Outcome:
     """The results of each step, the outputs and the final variables. What is printed is no part of it."""
 
-    _steps: dict[str, Sample] = field(default_factory=dict)
+    _steps: dict[str, _Kept] = field(default_factory=dict)
     _sessions: list[Session] = field(default_factory=list)
     _count: int = 0
-    values: dict[str, Sample] = field(default_factory=dict)
+    values: dict[str, _Kept] = field(default_factory=dict)
 
     def note_step(self, session: Session, result: Any) -> None:
         if session not in self._sessions:
@@ -44,13 +51,16 @@ class Outcome:
         for name in self.values | other.values:
             if name not in self.values or name not in other.values:
                 return (name, "it exists", "it does not") if name in self.values else (name, "none", "it exists")
-            if found := difference(self.values[name], other.values[name], tolerance):
-                return f"{name}: {found[0]}", found[1], found[2]
+            usual, this = self.values[name], other.values[name]
+            if usual.digest != this.digest and (found := compare(usual.sample, this.sample, tolerance)) is not True:
+                what, old, new = found or Difference("its hash", usual.digest.hex(), this.digest.hex())
+                return f"{name}: {what}", old, new
         return None
 
 
-def _sample(array: Array) -> Sample:
-    return Sample.of(array) if array.nbytes <= _WHOLE_BYTES_MAX else Sample(ArrayType.of(array), None, summarize(array))
+def _sample(array: Array) -> _Kept:
+    sample = Sample.of(array) if array.nbytes <= _WHOLE_BYTES_MAX else Sample(ArrayType.of(array), sketch=sketch(array))
+    return _Kept(sample, hash_arrays([array]))
 
 
 def _arrays(session: Session, value: Any) -> Iterator[Array]:

@@ -42,6 +42,7 @@ def _simulate(framework: str, tpu: str | None, record: Path | str | None, choice
     if not find_spec(framework):
         raise InputError(f"{framework} is not installed. Install tpusim with its `{framework}` extra.")
     with _CallerSimulator(tpu, record=record, **choices) as simulator, _attached(framework, simulator.session):
+        simulator._framework = framework
         yield simulator
 
 

@@ -1,92 +1,124 @@
 """Running a Python script as `python` would, with the command line's choices as its simulators' defaults."""
 
-import ast
 import random
 import runpy
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from tpusim.advice import with_little_advice
 from tpusim.channels.faults import Fault, Finding
-from tpusim.devices.faults import InputError, RuntimeFault
-from tpusim.files import read_bytes
+from tpusim.devices.faults import InputError, RuntimeFault, Unverified
 from tpusim.frontends.frameworks import attaching_frameworks
+from tpusim.frontends.script_threads import catching_thread_errors, wait_for_threads
+from tpusim.frontends.script_uses import ScriptUses
 from tpusim.harness import Harness
+from tpusim.interrupts import has_reader_left, reporting
 from tpusim.report import Report, merge, with_fault
 from tpusim.session import Session
 from tpusim.settings import Settings
-from tpusim.simulator import collecting_simulators
+from tpusim.simulator import Simulator, collecting_simulators
 from tpusim.user_frames import user_frames
 
 _NOTHING_SIMULATED = Finding(
     "nothing_simulated",
     "The script gave the TPU no work, so nothing was checked.\n"
-    "  fix: TensorFlow needs a TPUStrategy. A script that imports tpusim needs a Simulator, simulate_jax or "
-    "simulate_tensorflow.",
+    "  fix: TensorFlow needs a TPUStrategy, and a scenario has to call a step.",
 )
+_STANDARD_STREAMS = (1, 2)
 
 
-def is_scenario(path: Path) -> bool:
-    """A script that imports tpusim makes its own simulators. Any other runs on host 0, as on a TPU VM."""
-    try:
-        tree = ast.parse(read_bytes(path), str(path))
-    except (SyntaxError, ValueError) as error:
-        raise InputError(f"{path} is not valid Python: {error}.") from None
-    imported = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
-    imported += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    return any(name.partition(".")[0] == "tpusim" for name in imported)
+class _Ending(NamedTuple):
+    fault: Fault | None = None
+    exit_code: int = 0
 
 
-def run_scenario(settings: Settings, harness: Harness, path: Path, arguments: Sequence[str]) -> Report:
-    with collecting_simulators(settings, harness, show_progress=True) as simulators:
-        fault, exit_code = _execute(path, arguments, settings.seed)
-    reports = [simulator.report() for simulator in simulators]
-    return _conclude(reports or [Report(tpu=settings.tpu, engine=settings.engine)], fault, exit_code)
+def run_scenario(
+    settings: Settings, path: Path, arguments: Sequence[str], uses: ScriptUses, harness: Harness
+) -> Report:
+    def merged() -> Report:
+        return merge([each.report() for each in simulators] or [Report(tpu=settings.tpu, engine=settings.engine)])
+
+    simulators: list[Simulator] = []
+    with reporting(merged), collecting_simulators(settings, harness, simulators, show_progress=True):
+        ending = _execute(path, arguments, settings.seed)
+    report = merged()
+    if unattached := sorted(uses.frameworks - {each._framework for each in simulators}):
+        finding = _on_the_plain_cpu(unattached[0])
+        report = replace(report, findings=(*report.findings, finding))
+        if not (ending.fault or report.launches or uses.calls_verbs):
+            ending = _Ending(Unverified(finding), 1)
+    return _conclude(report, ending)
 
 
 def run_on_host(session: Session, path: Path, arguments: Sequence[str]) -> Report:
-    with collecting_simulators(session.settings, session.harness) as simulators, attaching_frameworks(session):
-        fault, exit_code = _execute(path, arguments, session.settings.seed)
-    return _conclude([session.report(), *(simulator.report() for simulator in simulators)], fault, exit_code)
+    simulators: list[Simulator] = []
+    with collecting_simulators(session.settings, session.harness, simulators), attaching_frameworks(session):
+        ending = _execute(path, arguments, session.settings.seed)
+    return _conclude(merge([session.report(), *(simulator.report() for simulator in simulators)]), ending)
 
 
-def _conclude(reports: Sequence[Report], fault: Fault | None, exit_code: int) -> Report:
+def _on_the_plain_cpu(framework: str) -> Finding:
+    return Finding(
+        "not_simulated",
+        f"The script makes its own simulators, and none for {framework}. So what it did in {framework} ran on the "
+        "plain CPU, and was not checked.\n"
+        f"  fix: if that was meant for the TPU, put it in a `with tpusim.simulate_{framework}():` block.",
+    )
+
+
+def _conclude(report: Report, ending: _Ending) -> Report:
     """A fault that the script caught stays among the findings, and is no failure."""
-    report = with_fault(merge(reports), fault)
-    if not (fault or exit_code or report.findings or report.compilations or report.simulated_seconds):
+    report = with_fault(report, ending.fault)
+    if not (report.findings or report.compilations or report.simulated_seconds):
         report = replace(report, findings=(_NOTHING_SIMULATED,))
-    return replace(report, findings=with_little_advice(report.findings), exit_code=exit_code or report.exit_code)
+    return replace(report, findings=with_little_advice(report.findings), exit_code=ending.exit_code)
 
 
-def _execute(path: Path, arguments: Sequence[str], seed: int) -> tuple[Fault | None, int]:
+def _execute(path: Path, arguments: Sequence[str], seed: int) -> _Ending:
+    """The first failure decides, since a thread's is often the cause of the main thread's."""
     random.seed(seed)
     np.random.seed(seed)
-    try:
-        with _as_main(path, arguments):
+    errors: list[BaseException] = []
+    older = set(threading.enumerate())
+    with _as_main(path, arguments), catching_thread_errors(errors.append):
+        try:
             runpy.run_path(str(path), run_name="__main__")
-    except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            return None, stop.code or 0
-        print(stop.code, file=sys.stderr)
-        return RuntimeFault(f"{path.name} exited with: {stop.code}"), 1
-    except Fault as fault:
-        return fault, 1
-    except InputError:
-        raise
-    except Exception as error:
-        frames, summary = user_frames(error), "".join(traceback.format_exception_only(error)).strip()
-        print("Traceback (most recent call last):\n", *traceback.format_list(frames), summary, sep="", file=sys.stderr)
-        where = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else path.name
-        return RuntimeFault(f"{where} raised {summary}"), 1
-    finally:
+        except (Exception, SystemExit) as error:
+            errors.append(error)
+        if all(isinstance(error, SystemExit) for error in errors):  # After a failure, threads may wait for ever.
+            wait_for_threads(older)
+    if sys.stdout and not sys.stdout.closed:
         sys.stdout.flush()
-    return None, 0
+    endings = [_ending(error, path) for error in errors]
+    return next((ending for ending in endings if ending.fault), _Ending())
+
+
+def _ending(error: BaseException, path: Path) -> _Ending:
+    if isinstance(error, InputError | KeyboardInterrupt):
+        raise error
+    if isinstance(error, BrokenPipeError) and any(map(has_reader_left, _STANDARD_STREAMS)):
+        raise error
+    if isinstance(error, Fault):
+        return _Ending(error, 1)
+    if isinstance(error, SystemExit):
+        if error.code is None or error.code == 0:
+            return _Ending()
+        if isinstance(error.code, int):
+            return _Ending(RuntimeFault(f"{path.name} exited with status {error.code}."), error.code % 256 or 1)
+        print(error.code, file=sys.stderr)
+        return _Ending(RuntimeFault(f"{path.name} exited with: {error.code}"), 1)
+    frames, summary = user_frames(error), "".join(traceback.format_exception_only(error)).strip()
+    print("Traceback (most recent call last):\n", *traceback.format_list(frames), summary, sep="", file=sys.stderr)
+    where = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else path.name
+    return _Ending(RuntimeFault(f"{where} raised {summary}"), 1)
 
 
 @contextmanager

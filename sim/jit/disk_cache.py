@@ -1,12 +1,10 @@
 """Lowered functions, kept in a folder from one run to the next."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from importlib.metadata import distributions
 from pathlib import Path
-from uuid import uuid4
 
 from tpusim import devices
 from tpusim.channels.faults import Finding
@@ -18,6 +16,7 @@ from tpusim.graph.ir import Function, Graph
 from tpusim.graph.writer import serialize_graph
 from tpusim.jit.entries import DamagedEntry, NewerEntry, decode_entry, encode_entry
 from tpusim.lowering.function import Argument, Lowered
+from tpusim.writing import write_bytes
 
 _TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-tpu", "tf-nightly")
 
@@ -80,15 +79,11 @@ class DiskCache:
         return self._fingerprints[function]
 
     def _store(self, path: Path, data: bytes) -> None:
-        """By renaming, so that a reader sees a whole entry or none. Writers that race write the same bytes."""
-        draft = path.with_suffix(f".{uuid4().hex}.draft")
+        """A reader sees a whole entry or none. Writers that race write the same bytes."""
         try:
-            draft.write_bytes(data)
-            draft.replace(path)
-        except OSError as error:
-            with suppress(OSError):
-                draft.unlink()
-            self._report(f"Cannot write to the cache {self._folder}: {error.strerror}", "name a writable folder")
+            write_bytes(path, data)
+        except InputError as error:
+            self._report(f"The cache was not updated. {str(error).rstrip('.')}", "name a writable folder")
 
     def _report(self, problem: str, remedy: str) -> None:
         self._note(Finding("cache", f"{problem}.\n  fix: {remedy}."))

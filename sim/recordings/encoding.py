@@ -18,7 +18,8 @@ Value: TypeAlias = (
     | tuple[Literal["result"], int, int, int]
 )
 Assigned: TypeAlias = tuple[int, int, tuple[Value, ...], frozenset[int], frozenset[int]]
-Sampled: TypeAlias = tuple[np.dtype[Any], tuple[int, ...], bool] | None  # Type, and whether it is whole.
+# A type and the length of its sketch, which is 0 if it is whole. Or else which earlier sample it repeats.
+Sampled: TypeAlias = tuple[np.dtype[Any], tuple[int, ...], int] | int
 
 
 def record(**kind: Any) -> bytes:
@@ -55,7 +56,13 @@ def put_record(key: int, core: int, scope_step: int, place: int, values: tuple[V
     return record(put=fields | {"values": list(map(_value, values))})
 
 
+def _sample(sampled: Sampled) -> dict[str, Any]:
+    if isinstance(sampled, int):
+        return {"repeats": sampled}
+    dtype, shape, sketch_bytes = sampled
+    return {"type": encode_type(ArrayType(dtype, shape)), "whole": not sketch_bytes, "sketch_bytes": sketch_bytes}
+
+
 @lru_cache(_REMEMBERED)
 def seen_record(key: int, core: int, place: int, sampled: tuple[Sampled, ...]) -> bytes:
-    samples = [{"type": encode_type(ArrayType(each[0], each[1])), "whole": each[2]} if each else {} for each in sampled]
-    return record(seen={"key": key, "core": core, "place": place, "samples": samples})
+    return record(seen={"key": key, "core": core, "place": place, "samples": list(map(_sample, sampled))})

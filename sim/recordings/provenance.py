@@ -1,17 +1,11 @@
 """What a recording says of the machine that made it: versions, and no paths."""
 
 import platform
-import re
 from functools import cache
 
 from tpusim.devices.hlo.ir import Module
 from tpusim.devices.hlo.wire import messages
 from tpusim.devices.hlo.writer import serialize_module
-
-# The folders of a `file:line`, which is in brackets, or else starts a word and is absolute.
-_FOLDERS = re.compile(
-    r"(?:(?<=\()[^\s()/\\]*|(?<!\S)(?:[A-Za-z]:|\.{0,2}))[/\\](?!\s)(?:[^:\n]*[/\\])?(?=[^:\n/\\]+\.\w+:\d)",
-)
 
 
 @cache
@@ -21,10 +15,6 @@ def software() -> str:
 
     installed = {name: next(iter(distributions(name=name)), None) for name in ("tpusim", "numpy", "jaxlib")}
     return ", ".join([*(f"{name} {each.version}" for name, each in installed.items() if each), platform.machine()])
-
-
-def without_folders(text: str) -> str:
-    return _FOLDERS.sub("", text)
 
 
 def portable_module(module: Module) -> bytes:

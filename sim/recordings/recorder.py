@@ -17,11 +17,14 @@ from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.devices.host import Launch
 from tpusim.devices.mirrors import Mirror
 from tpusim.devices.observations import Observation
-from tpusim.harness import ReadBuffers, Track
+from tpusim.devices.protocol import Cores
+from tpusim.folders import without_folders
+from tpusim.harness import Track
 from tpusim.recordings.container import delimited
 from tpusim.recordings.encoding import Sampled, Value, launch_record, put_record, record, seen_record
-from tpusim.recordings.provenance import portable_module, software, without_folders
-from tpusim.recordings.samples import CHECK_BYTES, OUTPUTS, encode_array, summarize, with_kept
+from tpusim.recordings.provenance import portable_module, software
+from tpusim.recordings.samples import CHECK_BYTES, OUTPUTS, encode_array
+from tpusim.recordings.sampling import Sampler
 from tpusim.settings import Settings
 
 _INLINE_BYTES_MAX = 64
@@ -30,10 +33,6 @@ _COMPRESSED_BLOBS_BYTES_MAX = 1 << 14  # Weights hardly compress, and trying is 
 _WAITING_BLOBS_BYTES_MAX = 1 << 20
 _RECORDS_PER_CHUNK = 256
 _RECORDED_CHOICES = ("executor", "precision", "seed", "faults", "max_iterations")
-# Most differences show at once, so what a place first gives is kept whole, up to this much in a run.
-_WHOLE_BYTES_MAX = 1 << 18
-_ALWAYS_WHOLE_BYTES_MAX = 8  # Losses and counters.
-_SUMMARY_PERIOD = 16  # A place's first arrays are each summarised, and then one in this many.
 
 
 @dataclass(slots=True)
@@ -41,7 +40,6 @@ class _Stream:
     """What one core gives from one place. Its record seldom changes, so the latest is kept."""
 
     head: tuple[int, int, int]
-    count: int = -1
     sampled: list[Sampled] | None = None
     record: bytes = b""
 
@@ -53,15 +51,15 @@ class _Names(dict[str, int]):
         self._records = records
 
     def __missing__(self, name: str) -> int:
-        self._records.append(record(name=without_folders(name)))
+        self._records.append(record(name=without_folders(name).encode(errors="replace")))
         return self.setdefault(name, len(self))
 
 
 class Recorder:
     """Nothing is written before the first step, so bad input leaves an old recording alone."""
 
-    def __init__(self, track: Track, settings: Settings, tpu: Slice, read: ReadBuffers) -> None:
-        self._track, self._read = track, read
+    def __init__(self, track: Track, settings: Settings, tpu: Slice, cores: Cores) -> None:
+        self._track = track
         self._records: list[bytes] = []
         self._literals: list[bytes] = []
         self._times: list[float] = []
@@ -72,7 +70,7 @@ class Recorder:
         self._waiting_blobs = bytearray()
         self._sources: WeakKeyDictionary[Mirror, tuple[int, int, int] | int] = WeakKeyDictionary()
         self._streams: dict[tuple[str, int, str], _Stream] = {}
-        self._whole_bytes_left = _WHOLE_BYTES_MAX
+        self._sampler = Sampler(cores, self._literals)
         self._scope = 0
         constants = {name: value for name, (value, _) in tpu.chip.figures.items()}
         header = {"tpu": tpu.name, "chip": tpu.chip.name, "grid": tpu.grid, "chip_constants": json.dumps(constants)}
@@ -90,6 +88,7 @@ class Recorder:
             assigned.append((each.core, self._program(each.executable), tuple(values), each.kept, each.returned))
         step, self._scope = launch.scope - self._scope, launch.scope
         self._times.append(launch.at.seconds)
+        self._sampler.start_afresh()
         self._records.append(launch_record(tuple(assigned), step, self._names[launch.place], launch.is_sparse))
         if known != (self._program_count, len(self._blobs)):
             self._flush()  # If this launch gets the run killed, the file should hold it.
@@ -104,25 +103,13 @@ class Recorder:
         if len(self._records) >= _RECORDS_PER_CHUNK:
             self._flush()
 
-    def core_sent(self, observation: Observation, kept: Sequence[Mirror] = ()) -> None:
-        key, core, digest, _, arrays, place = observation
-        if (stream := self._streams.get((key, core, place))) is None:
+    def core_sent(self, observation: Observation, results: Sequence[Mirror] = ()) -> None:
+        key, core, digest, _, _, place = observation
+        is_first = (stream := self._streams.get((key, core, place))) is None
+        if stream is None:
             stream = self._streams[key, core, place] = _Stream((self._names[key], core, self._names[place]))
-        count = stream.count = stream.count + 1
-        is_due = count < _SUMMARY_PERIOD or not count % _SUMMARY_PERIOD
-        if kept and is_due:
-            arrays = with_kept(arrays, kept, core, self._read)
-        literals = self._literals
-        literals.append(digest[:CHECK_BYTES])
-        sampled: list[Sampled] = []
-        for array in arrays:
-            if array is None or not (is_due or array.nbytes <= _ALWAYS_WHOLE_BYTES_MAX):
-                sampled.append(None)
-                continue
-            whole = array.nbytes <= _ALWAYS_WHOLE_BYTES_MAX or (count == 0 and self._has_room_for(array))
-            whole = whole and not array.dtype.hasobject
-            literals.append(array.tobytes() if whole else summarize(array))
-            sampled.append((array.dtype, array.shape, whole))
+        self._literals.append(digest[:CHECK_BYTES])
+        sampled = self._sampler.sample(observation, results, is_first)
         if sampled != stream.sampled:
             stream.sampled, stream.record = sampled, seen_record(*stream.head, tuple(sampled))
         self._records.append(stream.record)
@@ -134,7 +121,7 @@ class Recorder:
             if mirror.buffers:
                 self._sources[mirror] = number, participant, index
         self._times.append(seen.seconds)
-        self.core_sent(seen, () if participant else results)  # Weights are mostly alike on all cores.
+        self.core_sent(seen, results)
 
     def run_ended(self, fault: Fault | None, raised_by_core: bool) -> None:
         if fault:
@@ -150,11 +137,6 @@ class Recorder:
             self.core_sent(Observation(OUTPUTS, 0, hash_arrays(arrays), 0.0, arrays, place))
         else:
             self._flush()
-
-    def _has_room_for(self, array: Array) -> bool:
-        if fits := array.nbytes <= self._whole_bytes_left:
-            self._whole_bytes_left -= array.nbytes
-        return fits
 
     def _resident(self, mirror: Mirror, number: int) -> Value:
         if (source := self._sources.get(mirror)) is None:

@@ -1,9 +1,9 @@
 """Running a recording's programs again, with the recording in the host's place."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from importlib.util import find_spec
 
 from threadpoolctl import threadpool_limits
@@ -23,16 +23,28 @@ from tpusim.devices.injection import Injector
 from tpusim.devices.ledger import Ledger
 from tpusim.devices.mirrors import Mirror
 from tpusim.devices.observations import RESULTS, Digests, Observation
-from tpusim.devices.planning.groups import Grid
 from tpusim.devices.protocol import Cores
 from tpusim.devices.scheduler import Scheduler
 from tpusim.devices.timeline import TimelineBuilder
 from tpusim.engines.caller import open_cores
+from tpusim.interrupts import reporting
 from tpusim.recordings.comparison import Comparison, Diverged
-from tpusim.recordings.container import Recording
-from tpusim.recordings.events import Aborted, Assigned, Launched, Resident, ResultOf, Seen, Sent, Track, read_tracks
+from tpusim.recordings.events import (
+    Aborted,
+    Assigned,
+    Event,
+    Launched,
+    Program,
+    Resident,
+    ResultOf,
+    Seen,
+    Sent,
+    Track,
+    read_tracks,
+)
 from tpusim.recordings.provenance import software
-from tpusim.recordings.samples import CHECK_BYTES, OUTPUTS, Sample, with_kept
+from tpusim.recordings.reading import Recording
+from tpusim.recordings.samples import CHECK_BYTES, OUTPUTS, Sample
 from tpusim.report import Report, ledger_report, merge, with_fault
 from tpusim.settings import Settings
 
@@ -59,36 +71,32 @@ class _Replayer:
         self._ledger.timeline = TimelineBuilder(track.tpu) if keeps_timeline else None
         injector = _Slowdowns(track.settings.faults, track.tpu, track.settings.seed)
         self._dispatcher = Dispatcher(track.tpu, cores, self._scheduler, self._ledger, injector, self, self._arrived)
-        self._executable: Callable[[int], Executable] = cache(self._compile)
-        self._executables: list[Executable] = []
+        self._executables: dict[Program, Executable] = {}
+        self._compilations, self._executors = 0, set[str]()
         self._unmatched: dict[tuple[str, int], deque[tuple[Observation, Sequence[Mirror]]]] = defaultdict(deque)
         self._core_fault: Fault | None = None
         self._mirrors: dict[Resident | ResultOf, Mirror] = {}
-        launches = (event for event in track.events if isinstance(event, Launched))
-        passed = (argument for launch in launches for each in launch.assignments for argument in each.arguments)
-        self._uses = Counter(argument for argument in passed if isinstance(argument, tuple))
+        self._has_aborted = False
         self.compares_times = track.cost_model == MODEL_VERSION
 
-    def run(self) -> None:
-        for event in self._track.events:
-            if isinstance(event, Launched):
-                self._launch(event)
-            elif isinstance(event, Sent):
-                self._dispatcher.send(event.channel, event.arrays, event.at, event.place)
-                self._dispatcher.wake(event.channel.core)
-            elif isinstance(event, Seen):
-                if event.key != OUTPUTS:
-                    self._match(event)
-            else:
-                self._abort(event)
+    def play(self, event: Event) -> None:
+        # How far each core had run ahead of a failure decides its clock from there on, and that was not recorded.
+        self.compares_times &= not self._has_aborted
+        if isinstance(event, Launched):
+            self._launch(event)
+            self._forget(event.last_uses)
+        elif isinstance(event, Sent):
+            self._dispatcher.send(event.channel, event.arrays, event.at, event.place)
+            self._dispatcher.wake(event.channel.core)
+        elif isinstance(event, Aborted):
+            self._abort(event)
+        elif event.key != OUTPUTS:
+            self._match(event)
 
     def report(self, engine: str) -> Report:
         self._ledger.digests = self._digests
-        return replace(
-            ledger_report(self._ledger, self._cores, self._track.tpu.name, engine),
-            compilations=len(self._executables),
-            executors=tuple(sorted({stretch.executor for each in self._executables for stretch in each.stretches})),
-        )
+        report = ledger_report(self._ledger, self._cores, self._track.tpu.name, engine)
+        return replace(report, compilations=self._compilations, executors=tuple(sorted(self._executors)))
 
     def launched(self, number: int, launch: Launch) -> None:
         return None
@@ -100,8 +108,9 @@ class _Replayer:
         self._unmatched[observation.key, observation.core].append((observation, results))
 
     def core_finished(self, number: int, participant: int, results: Sequence[Mirror], seen: Observation) -> None:
-        sources = (ResultOf(number, participant, index) for index in range(len(results)))
-        self._mirrors.update(each for each in zip(sources, results, strict=True) if self._uses[each[0]])
+        for index, mirror in enumerate(results):
+            if self._track.survey.last_result_use(number, participant, index):
+                self._mirrors[ResultOf(number, participant, index)] = mirror
         self.core_sent(seen, results)
 
     def run_ended(self, fault: Fault | None, raised_by_core: bool) -> None:
@@ -111,17 +120,30 @@ class _Replayer:
         if self._ledger.timeline:
             self._ledger.timeline.host_received([message], message.arrives_at, "the recording")
 
-    def _compile(self, number: int) -> Executable:
-        program, track = self._track.programs[number], self._track
-        executor = self._executor or (track.executor if program.uses_xla else "numpy")
-        grid, module = Grid(program.replicas, program.partitions), parse_module(program.module)
-        if not 0 < grid.size <= track.tpu.num_devices:
-            raise InputError("a program is for more cores than the slice has")
-        precision, lockstep = track.settings.precision, program.lockstep
-        self._executables.append(
-            compile_module(module, grid, track.tpu, executor=executor, precision=precision, lockstep=lockstep)
-        )
-        return self._executables[-1]
+    def _executable(self, program: Program) -> Executable:
+        if program not in self._executables:
+            track = self._track
+            if not 0 < program.grid.size <= track.tpu.num_devices:
+                raise InputError("a program is for more cores than the slice has")
+            executable = self._executables[program] = compile_module(
+                parse_module(program.module),
+                program.grid,
+                track.tpu,
+                executor=self._executor or (track.executor if program.uses_xla else "numpy"),
+                precision=track.settings.precision,
+                lockstep=program.lockstep,
+                has_run=True,
+            )
+            self._compilations += 1
+            self._executors.update(stretch.executor for stretch in executable.stretches)
+        return self._executables[program]
+
+    def _forget(self, used_up: Sequence[Program | Resident | ResultOf]) -> None:
+        for each in used_up:
+            if isinstance(each, Program):
+                self._executables.pop(each, None)
+            else:
+                self._mirrors.pop(each, None)
 
     def _launch(self, event: Launched) -> None:
         assignments = list(map(self._assignment, event.assignments))
@@ -142,15 +164,14 @@ class _Replayer:
         return Assignment(assigned.core, executable, arguments, assigned.kept, assigned.returned)
 
     def _argument(self, argument: Array | Resident | ResultOf) -> Array | Mirror:
-        if not isinstance(argument, tuple):
-            return argument
         if isinstance(argument, Resident):
-            self._mirrors.setdefault(argument, Mirror.of(self._track.blobs[argument.blob]))
+            return self._mirrors.setdefault(argument, Mirror.of(argument.array))
+        if not isinstance(argument, ResultOf):
+            return argument
         mirror = self._mirrors.get(argument)
         if mirror is None or (mirror.value is None and not mirror.buffers):
             raise InputError("a launch takes a result that no core gave")
-        self._uses[argument] -= 1
-        return mirror if self._uses[argument] else self._mirrors.pop(argument)
+        return mirror
 
     def _step(self) -> bool:
         try:
@@ -170,14 +191,27 @@ class _Replayer:
         if not stream:
             raise self._comparison.missing(recorded, step)
         observation, results = stream.popleft()
-        if results and any(recorded.samples) and not observation.digest.startswith(recorded.check):
-            arrays = with_kept(observation.arrays, results, observation.core, self._cores.read)
-            observation = observation._replace(arrays=arrays)
-        self._comparison.check(recorded, _as_seen(observation), step)
+        samples: Sequence[Sample | None] = [None] * len(observation.arrays)
+        if self._comparison.wants_values or not observation.digest.startswith(recorded.check):
+            samples = self._samples(observation, results, recorded.samples)
+        self._comparison.check(recorded, _as_seen(observation, samples), step)
         self._digests.add(observation)
         if self.compares_times and recorded.key == RESULTS and recorded.at != observation.seconds:
             times = f"{recorded.at!r} s", f"{observation.seconds!r} s"
             raise self._comparison.fault(recorded, step, "the simulated time", *times)
+
+    def _samples(
+        self, observation: Observation, results: Sequence[Mirror], recorded: Sequence[Sample | None]
+    ) -> list[Sample | None]:
+        """With what stayed on the core fetched too, where the recording has something to compare it with."""
+        core, arrays = observation.core, dict(enumerate(observation.arrays))
+        kept = {
+            index: mirror.buffers[core].handle
+            for index, (mirror, sample) in enumerate(zip(results, recorded, strict=False))
+            if sample and arrays[index] is None and core in mirror.buffers
+        }
+        arrays.update(zip(kept, self._cores.read(core, list(kept.values())) if kept else (), strict=True))
+        return [None if array is None else Sample.of(array) for array in arrays.values()]
 
     def _abort(self, event: Aborted) -> None:
         """A failure of the host is taken as recorded. A core's failure, or a hang, has to happen again."""
@@ -191,21 +225,19 @@ class _Replayer:
             while not any(self._unmatched.values()) and self._step():
                 pass
             for stream in filter(None, self._unmatched.values()):
-                raise self._comparison.unexpected(_as_seen(stream[0][0]), step)
+                raise self._comparison.unexpected(_as_seen(stream[0][0], ()), step)
         self._scheduler.clear()
         self._dispatcher.abort()
         self._unmatched.clear()
         self._core_fault = None
-        # How far each core had run ahead decides its clock from here on, and that was not recorded.
-        self.compares_times = self.compares_times and event is self._track.events[-1]
+        self._has_aborted = True
 
 
 def _ignore(*arguments: object) -> None:
     return None
 
 
-def _as_seen(observation: Observation) -> Seen:
-    samples = [None if array is None else Sample.of(array) for array in observation.arrays]
+def _as_seen(observation: Observation, samples: Sequence[Sample | None]) -> Seen:
     return Seen(observation.key, observation.core, observation.place, observation.digest[:CHECK_BYTES], samples)
 
 
@@ -213,7 +245,7 @@ def replay_recording(recording: Recording, choices: Settings, executor: str | No
     """`choices` says where to run it. Without an `executor`, it is the recorded one."""
     tracks, notes = read_tracks(recording), []
     allows_drift = False
-    if not executor and not find_spec("jaxlib") and any(each.uses_xla for track in tracks for each in track.programs):
+    if not executor and not find_spec("jaxlib") and any(track.survey.uses_xla for track in tracks):
         # Training can blow a rounding up to any size, and that must not keep a hang from being replayed.
         executor, allows_drift = "numpy", tolerance is None
         tolerance = _OTHER_EXECUTOR_TOLERANCE if tolerance is None else tolerance
@@ -223,36 +255,43 @@ def replay_recording(recording: Recording, choices: Settings, executor: str | No
         notes.append(
             Finding("other_cost_model", "It was recorded under another cost model, so times are not compared.")
         )
-    comparison = Comparison("recorded", "replayed", tolerance or 0.0, (recording.software, software()), allows_drift)
+    versions = recording.software, software()
+    comparison = Comparison("recorded", "replayed", tolerance or 0.0, versions, recording.has_sketches, allows_drift)
     reports, fault, compares_times = [], None, True
     for track in tracks:
         settings = choices.override(seed=track.settings.seed, max_iterations=track.settings.max_iterations)
         with open_cores(settings, track.tpu) as cores, threadpool_limits(1):
             replayer = _Replayer(track, cores, executor or "", comparison, settings.keeps_timeline)
             try:
-                replayer.run()
+                with reporting(partial(replayer.report, choices.engine)):
+                    _play(replayer, track, recording)
             except Fault as found:
                 fault = fault or found
-            except InputError as error:
-                raise recording.unusable(str(error)) from None
             reports.append(replayer.report(choices.engine))
             compares_times &= replayer.compares_times
     report = merge(reports or [Report(tpu=recording.tpu, engine=choices.engine)])
-    report = replace(report, findings=(*notes, *comparison.notes(), *report.findings))
-    if fault:
-        return with_fault(report, fault)
-    return _with_verdict(report, recording, comparison, compares_times)
+    report = replace(report, findings=(*notes, *report.findings))
+    report = with_fault(report, fault) if fault else _with_verdict(report, recording, comparison, compares_times)
+    return comparison.conclude(report)
+
+
+def _play(replayer: _Replayer, track: Track, recording: Recording) -> None:
+    for event in track.events():
+        try:
+            replayer.play(event)
+        except InputError as error:
+            raise recording.unusable(str(error)) from None
 
 
 def _with_verdict(report: Report, recording: Recording, comparison: Comparison, compares_times: bool) -> Report:
     if (verdict := recording.verdict) is None:
         message = f"The recorded run was stopped in or after step {report.launches}. Up to there, the replay agrees."
         return replace(report, findings=(Finding("unfinished_recording", message), *report.findings))
-    checked = {"digest": not comparison.tolerance, "timing_digest": compares_times}
     try:
-        for name in (name for name, applies in checked.items() if applies and report.launches and verdict[name]):
-            if getattr(report, name) != verdict[name]:
-                raise comparison.overall(f"in the run's {name}", verdict[name], getattr(report, name))
+        if report.launches and verdict["digest"]:
+            comparison.check_digests(verdict["digest"], report.digest)
+            if compares_times and verdict["timing_digest"] != report.timing_digest:
+                raise comparison.overall("in the run's timing_digest", verdict["timing_digest"], report.timing_digest)
         if compares_times and "simulated_seconds" in verdict:  # The host may have worked on after the cores ended.
             report = replace(report, simulated_seconds=float(verdict["simulated_seconds"]))
         return replace(

@@ -1,23 +1,25 @@
-"""Arrays as a recording keeps them: whole, or as a summary that is enough to see a difference."""
+"""Arrays as a recording keeps them, and what can be said of the difference between two."""
 
 import math
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tpusim.devices.hlo.elements import DTYPES, ELEMENT_NAMES, kind
 from tpusim.devices.hlo.types import Array, ArrayType
-from tpusim.devices.mirrors import Mirror
-from tpusim.harness import ReadBuffers
+from tpusim.devices.sketches import Figures, is_rounded, read_figures, sketch
 
 OUTPUTS = "host outputs"  # Stands in for the key of what a step gave its caller.
 CHECK_BYTES = 2  # They only locate a difference. The run's full digest is what proves that there is none.
 SUMMARY_BYTES = 6
 _SUMMARY_ELEMENTS = 1024
 _SUMMARY_PRECISION = 2**-14  # Twice the rounding of a summary's figures.
+# Four products give only an estimate. With this margin, errors as large as the tolerance times the array's root mean
+# square are taken for too large in fewer than one block in a million.
+_ESTIMATE_MARGIN = 1.5
+_SIZE = "root mean square"
 _STRING = "STRING"
 
 
@@ -40,70 +42,121 @@ def decode_array(proto: Any) -> Array:
     return flat.reshape(type_.shape)
 
 
-def with_kept(
-    arrays: Sequence[Array | None], results: Sequence[Mirror], core: int, read: ReadBuffers
-) -> list[Array | None]:
-    """A core's results, with those that did not come to the host fetched too."""
-    kept = {i: each.buffers[core].handle for i, each in enumerate(results) if arrays[i] is None and each.buffers}
-    values = dict(zip(kept, read(core, list(kept.values())), strict=True)) if kept else {}
-    return [values.get(index, array) for index, array in enumerate(arrays)]
-
-
-@np.errstate(all="ignore")
-def summarize(array: Array) -> bytes:
-    """The mean and root mean square of evenly spaced elements. The cost does not grow with the array."""
-    if array.dtype.hasobject or not array.size:
-        return bytes(SUMMARY_BYTES)
-    stride = (array.size // _SUMMARY_ELEMENTS) | 1  # An odd one visits every column of most shapes.
-    picked = array.ravel()[::stride] if array.flags.c_contiguous else array.flat[::stride]
-    values = (picked.real + picked.imag if array.dtype.kind == "c" else picked).astype(np.float64)
-    figures = np.add.reduce(values) / values.size, math.sqrt(values.dot(values) / values.size)
-    data = np.array(figures, "<f4").tobytes()
-    return data[1:4] + data[5:]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sample:
+    """It has one of the three. A summary, as format 1 has, can show a difference but never rule one out."""
+
     type: ArrayType
     whole: Array | None = None
+    sketch: bytes = b""
     summary: bytes = b""
 
     @staticmethod
     def of(array: Array) -> "Sample":
         return Sample(ArrayType.of(array), array)
 
-    def figures(self) -> tuple[float, ...]:
-        data = self.summary if self.whole is None else summarize(self.whole)
-        return struct.unpack("<2f", b"\0" + data[:3] + b"\0" + data[3:])
-
-    def in_figures(self) -> str:
-        return "mean {:.5g}, root mean square {:.5g}".format(*self.figures())
+    def sketched(self) -> bytes:
+        return self.sketch if self.whole is None else sketch(self.whole)
 
 
-def difference(old: Sample, new: Sample, tolerance: float) -> tuple[str, str, str] | None:
-    """What differs, with its old and new value. The tolerance is relative to an array's root mean square."""
+class Difference(NamedTuple):
+    what: str
+    old: str
+    new: str
+
+
+def compare(old: Sample, new: Sample, tolerance: float) -> Difference | bool:
+    """What differs by more than the tolerance. Otherwise, whether the samples are enough to be sure that nothing does.
+
+    A float may be off by the tolerance times the sum of its own size and its array's root mean square.
+    """
     if old.type != new.type:
-        return "the type", str(old.type), str(new.type)
+        return Difference("the type", str(old.type), str(new.type))
     if old.whole is not None and new.whole is not None:
-        return _element_difference(old.whole, new.whole, tolerance)
-    before, after = np.array(old.figures()), np.array(new.figures())
-    slack = tolerance and (tolerance + _SUMMARY_PRECISION) * np.nan_to_num(before[1], posinf=0)
-    if np.allclose(after, before, rtol=0, atol=slack, equal_nan=True):
+        return _compare_elements(old.whole, new.whole, tolerance) or True
+    if old.summary or new.summary:
+        return _compare_summaries(old, new, tolerance) or False
+    before, after = old.sketched(), new.sketched()
+    if is_rounded(old.type):
+        return _compare_figures(read_figures(before, old.type), read_figures(after, old.type), old.type, tolerance)
+    return before == after or Difference(f"the hash of {old.type}", before.hex(), after.hex())
+
+
+@np.errstate(all="ignore")
+def _compare_elements(old: Array, new: Array, tolerance: float) -> Difference | None:
+    if kind(old.dtype) not in "fc":
+        differs = old != new
+    elif old.tobytes() == new.tobytes():
         return None
-    return f"the summary of {old.type}", old.in_figures(), new.in_figures()
-
-
-def _element_difference(old: Array, new: Array, tolerance: float) -> tuple[str, str, str] | None:
-    if kind(old.dtype) in "fc":
+    else:
         before, after = (array.astype(np.result_type(np.float64, f"{kind(old.dtype)}8")) for array in (old, new))
         finite = np.abs(before[np.isfinite(before)])
-        with np.errstate(all="ignore"):
-            scale = np.nan_to_num(np.sqrt(np.mean(np.square(finite))), posinf=0) if finite.size else 0.0
-            differs = ~np.isclose(after, before, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
-    else:
-        differs = old != new
+        largest = finite.max(initial=0)
+        scale = largest * np.sqrt(np.mean(np.square(finite / largest))) if largest else 0.0
+        differs = ~np.isclose(after, before, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
     if not differs.any():
         return None
     index = np.unravel_index(np.argmax(differs), old.shape)
     where = f"element {list(map(int, index))} of {ArrayType.of(old)} ({differs.sum()} of {old.size} differ)"
-    return where if old.ndim else f"the {old.dtype.name} value", str(old[index]), str(new[index])
+    return Difference(where if old.ndim else f"the {old.dtype.name} value", str(old[index]), str(new[index]))
+
+
+@np.errstate(all="ignore")
+def _compare_figures(old: Figures, new: Figures, type_: ArrayType, tolerance: float) -> Difference | bool:
+    if old.where_non_finite != new.where_non_finite:
+        before, after = (f"{each.non_finite:,} NaN or infinite" for each in (old, new))
+        after += ", but not the same ones" * (before == after)
+        return Difference(f"the elements of {type_} that are not finite", before, after)
+    exponent = max(old.exponent, new.exponent)
+    (old_norms, old_products), (new_norms, new_products) = (
+        [np.ldexp(figures, each.exponent - exponent) for figures in (each.norms, each.products)] for each in (old, new)
+    )
+    is_zero = not (old_norms.any() or new_norms.any())
+    rounding = 0 if is_zero else 2
+    allowed = tolerance * (old_norms + _root_mean_square(old_norms))
+    errors = _root_mean_square(new_products - old_products)
+    # The products of an array that is only scaled differ in proportion to themselves, which may be by chance large.
+    allowed_errors = np.maximum(_ESTIMATE_MARGIN * allowed, tolerance * _root_mean_square(old_products))
+    differs = (abs(new_norms - old_norms) > allowed + rounding) | (errors > allowed_errors + rounding)
+    if not differs.any():
+        return bool(allowed.min() >= rounding)
+    block = int(np.argmax(differs))
+    sizes = np.ldexp([old_norms[block], new_norms[block], errors[block]], exponent) / math.sqrt(old.block_size)
+    reals = 2 if type_.dtype.kind == "c" else 1
+    first, last = block * old.block_size // reals, min((block + 1) * old.block_size // reals, type_.size) - 1
+    return Difference(
+        f"elements {first:,} to {last:,} of {type_}" if len(differs) > 1 else f"the elements of {type_}",
+        f"root mean square {sizes[0]:.6g}",
+        f"root mean square {sizes[1]:.6g}, and off by about {sizes[2]:.1g}",
+    )
+
+
+def _root_mean_square(values: Array) -> Any:
+    return np.sqrt(np.mean(np.square(values), axis=-1))
+
+
+def _compare_summaries(old: Sample, new: Sample, tolerance: float) -> Difference | None:
+    before, after = _summary(old), _summary(new)
+    allowed = (2 * tolerance + _SUMMARY_PRECISION) * np.nan_to_num(before.get(_SIZE, 0), posinf=0)
+    for name in before:
+        if name in after and not np.isclose(after[name], before[name], rtol=0, atol=allowed, equal_nan=True):
+            return Difference(f"the {name} of {old.type}", f"{before[name]:.5g}", f"{after[name]:.5g}")
+    return None
+
+
+@np.errstate(all="ignore")
+def _summary(sample: Sample) -> dict[str, Any]:
+    """Two figures of evenly spaced elements, as far as the sample gives them."""
+    type_, stride = sample.type, (sample.type.size // _SUMMARY_ELEMENTS) | 1
+    if sample.summary:
+        mean, size = struct.unpack("<2f", b"\0" + sample.summary[:3] + b"\0" + sample.summary[3:])
+        return {_SIZE: size, "mean": mean}
+    if sample.whole is not None and type_.size and not type_.dtype.hasobject:
+        picked = sample.whole.flat[::stride]
+        values = (picked.real + picked.imag if type_.dtype.kind == "c" else picked).astype(np.float64)
+        return {_SIZE: np.float32(_root_mean_square(values)), "mean": np.float32(values.mean())}
+    if stride == 1 and type_.size and kind(type_.dtype) == "f":
+        figures = read_figures(sample.sketch, type_)
+        if not figures.non_finite:
+            return {_SIZE: np.float32(np.ldexp(figures.norms[0], figures.exponent) / math.sqrt(type_.size))}
+    return {}

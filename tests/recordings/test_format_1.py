@@ -21,9 +21,12 @@ FOLDER = Path(__file__).parent / "format_1"
     ],
 )
 def test_it_replays(name, status, launches):
-    """The tolerance is for other CPUs and versions of NumPy."""
-    report = tpusim.replay(FOLDER / f"{name}.tpurec", tolerance=1e-2)
-    assert (report.status, report.launches) == (status, launches), report
+    """Floats may round differently on this CPU and NumPy, and then the file keeps too little to vouch for them."""
+    path = FOLDER / f"{name}.tpurec"
+    exact, report = tpusim.replay(path), tpusim.replay(path, tolerance=1e-2)
+    assert exact.status in (status, "diverged"), exact
+    expected = "unverified" if (status, exact.status) == ("ok", "diverged") else status
+    assert (report.status, report.launches) == (expected, launches), report
 
 
 def test_its_hashes_and_digests_are_still_worked_out_the_same_way():

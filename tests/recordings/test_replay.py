@@ -1,15 +1,14 @@
 import signal
-from contextlib import closing
 
 import numpy as np
 import pytest
 
 import tpusim
 from support.programs import command, messages, round_trip, rows, save, script, split_by_hand
+from support.recordings import rewritten, stored_tracks
 from tpusim.devices import collectives
 from tpusim.devices.cost import network
 from tpusim.recordings import container, replayer
-from tpusim.recordings.provenance import without_folders
 
 
 def train(path, steps, *, scale=1.0, from_step=0, **choices):
@@ -58,10 +57,10 @@ def test_a_recording_is_the_same_every_time(tmp_path):
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 
-def test_ten_times_the_steps_record_under_twice_the_size(tmp_path):
+def test_a_step_adds_little_though_it_is_given_5_kilobytes_again(tmp_path):
     train(tmp_path / "short", 10)
     train(tmp_path / "long", 100)
-    assert (tmp_path / "long").stat().st_size < 2 * (tmp_path / "short").stat().st_size
+    assert (tmp_path / "long").stat().st_size - (tmp_path / "short").stat().st_size < 90 * 220
 
 
 @pytest.mark.usefixtures("ray_instance")
@@ -112,7 +111,7 @@ def test_every_prefix_replays_and_every_flipped_bit_is_refused(tmp_path, path):
     tpusim.run(save(round_trip(), tmp_path), inputs=rows(), fetch="y", steps=3, record=path)
     data, other = path.read_bytes(), tmp_path / "other.tpurec"
     launches = []
-    killed = container._head(0) + data[20:]
+    killed = container.head(0) + data[20:]
     for size in (*range(20, len(data), 23), len(data) - 3):
         other.write_bytes(killed[:size])
         try:
@@ -133,7 +132,7 @@ def test_every_prefix_replays_and_every_flipped_bit_is_refused(tmp_path, path):
         (lambda data: b"", "is empty"),
         (lambda data: b"PK" + data, "not a tpusim recording"),
         (lambda data: data.replace(b"\r\n", b"\n"), "line endings"),
-        (lambda data: data[:10] + b"\x02" + data[11:], "has recording format 2"),
+        (lambda data: data[:10] + b"\x03" + data[11:], "has recording format 3"),
         (lambda data: data[:15], "first bytes are cut off"),
         (lambda data: data[:-40], "damaged: it was written with"),
         (lambda data: data + b"\n", "damaged: it was written with"),
@@ -178,7 +177,7 @@ def test_without_xla_its_recording_is_followed_to_its_end_though_values_drift(pa
     monkeypatch.setattr(collectives, "_reduce", lambda *arguments: reduce(*arguments) * np.float32(1.1))
     monkeypatch.setattr(replayer, "find_spec", lambda name: None)
     report = tpusim.replay(path)
-    assert (report.status, report.launches) == ("ok", 5)
+    assert (report.status, report.launches) == ("unverified", 5)
     assert "only the course of the run was checked. The first difference is in step 1" in messages(report)
     assert tpusim.replay(path, tolerance=1e-3).status == "diverged"
 
@@ -261,16 +260,6 @@ def test_a_tolerance_still_covers_weights_on_a_core_and_outputs_of_the_host(tmp_
     assert where in messages(report)
 
 
-def test_what_a_tolerance_could_not_cover_is_said(tmp_path):
-    with_step_18 = "        for n in range(17): step(np.full((2, 4), {} if n == 16 else 1.0))\n"
-    source = "with tpusim.Simulator() as sim:\n        step = tpusim.replicate(sim, replicas=2)(np.tanh)\n"
-    for name, value in (("a", 1.0), ("b", 1.0001)):
-        body = f"{source}        step(np.ones((2, 4)))\n{with_step_18.format(value)}"
-        tpusim.run(script(tmp_path, body), record=tmp_path / name)
-    report = tpusim.diff(tmp_path / "a", tmp_path / "b", tolerance=0.01)
-    assert [finding.kind for finding in report.findings] == ["same", "not_compared"]
-
-
 def test_a_recording_does_not_depend_on_the_folder_of_its_script(tmp_path):
     folders = tmp_path / "one", tmp_path / "another (copy)" / "of it"
     failing = "        tpusim.replicate(sim)(lambda x: x @ np.ones(3))(np.ones((8, 2)))\n"
@@ -281,18 +270,6 @@ def test_a_recording_does_not_depend_on_the_folder_of_its_script(tmp_path):
     assert messages(tpusim.replay(first)).startswith("script.py:14: np.matmul")
 
 
-@pytest.mark.parametrize(
-    ("text", "kept"),
-    [
-        ("Add 'a/b' (/home/me/my work (2)/f.py:3) and (../lib/g.py:4)", "Add 'a/b' (f.py:3) and (g.py:4)"),
-        (r"Add (C:\Users\me\f.py:3), Mul (src/f.py:4)", "Add (f.py:3), Mul (f.py:4)"),
-        ("fetch dense/out:0, or a / b at f.py:3", "fetch dense/out:0, or a / b at f.py:3"),
-    ],
-)
-def test_only_the_folders_of_source_lines_are_dropped(text, kept):
-    assert without_folders(text) == kept
-
-
 def test_a_simulator_that_records_itself_is_in_its_scripts_recording_too(tmp_path):
     outer = record_variant(tmp_path, "outer", options=f"record={str(tmp_path / 'own')!r}")
     assert outcome(tpusim.replay(outer)) == outcome(tpusim.replay(tmp_path / "own"))
@@ -300,10 +277,8 @@ def test_a_simulator_that_records_itself_is_in_its_scripts_recording_too(tmp_pat
 
 
 def rewrite(path, change):
-    """With sound checksums, as a later release would write it."""
-    (track,) = container.read_recording(path).tracks
-    with closing(container.RecordingWriter(path)) as writer:
-        writer.open_track()(change(track), True)
+    (track,) = stored_tracks(path)
+    rewritten(path, [change(track)])
 
 
 def test_fields_and_records_of_a_later_release_are_passed_over(path):

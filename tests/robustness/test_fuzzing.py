@@ -7,7 +7,6 @@ import os
 import random
 import zipfile
 from collections import Counter
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from support.graphs import Builder
 from support.instructions import Listing, array, binary, matrix_product, window
 from support.mutations import damage_bytes, damage_message, damage_text
 from support.programs import everyone, replicated, round_trip, rows, save, split_by_hand
+from support.recordings import rewritten, stored_tracks
 from tpusim.devices.hlo import wire
 from tpusim.devices.hlo.ir import Module
 from tpusim.devices.hlo.writer import serialize_module
@@ -24,6 +24,7 @@ from tpusim.graph import values
 from tpusim.graph.dtypes import DType
 from tpusim.graph.writer import format_graph, serialize_graph
 from tpusim.recordings import container
+from tpusim.recordings.reading import open_recording
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "60"))
 
@@ -135,23 +136,16 @@ def test_input_arrays(tmp_path, form):
     fuzz(tmp_path / "inputs.npz", damaged[form], lambda path: tpusim.run(graph, inputs=path, fetch="y"))
 
 
-def rewritten(path, tracks):
-    """The bytes of a recording of these records, with sound checksums."""
-    with closing(container.RecordingWriter(path)) as writer:
-        for records in tracks:
-            writer.open_track()(records, True)
-    return path.read_bytes()
-
-
 @pytest.mark.parametrize("form", ["bytes", "record_bytes", "records", "verdict"])
 def test_recordings(tmp_path, form):
     path, options = tmp_path / "run.tpusim", GRAPHS["training"][1]
     assert tpusim.run(
         save(training_graph(), tmp_path), fetch="y", steps=2, max_iterations=20, record=path, **options
     ).ok
-    data, (track,), scratch = path.read_bytes(), container.read_recording(path).tracks, tmp_path / "scratch"
-    killed = container._head(0) + data[20:]  # No change to a finished one is accepted.
-    verdict = json.dumps(container.read_recording(path).verdict)
+    data, (track,), scratch = path.read_bytes(), stored_tracks(path), tmp_path / "scratch"
+    killed = container.head(0) + data[20:]  # No change to a finished one is accepted.
+    with open_recording(path) as recording:
+        verdict = json.dumps(recording.verdict)
 
     def with_damaged_verdict(draw):
         fields = json.loads(verdict)
