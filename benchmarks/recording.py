@@ -1,4 +1,4 @@
-"""What recording adds to a run's time, and how a recording grows with the steps."""
+"""What recording adds to a run's time, and what a step adds to a recording."""
 
 import statistics
 import tempfile
@@ -15,6 +15,5 @@ with tempfile.TemporaryDirectory() as scratch:
         ratio = statistics.median(train(100, width=width, record=file) / train(100, width=width) for _ in range(ROUNDS))
         long = file.stat().st_size
         train(10, width=width, record=file)
-        growth = long / file.stat().st_size
-        print(f"width {width}: recording takes {ratio:.2f} times the time (at most 1.15); ", end="")
-        print(f"100 steps take {growth:.2f} times the bytes of 10 (under 2)")
+        added = (long - file.stat().st_size) / 90
+        print(f"width {width}: recording takes {ratio:.2f} times the time, and {added:.0f} bytes a step")

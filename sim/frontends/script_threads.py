@@ -3,7 +3,12 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+from tpusim.channels.faults import Fault
 
 _LOOK_SECONDS = 0.02
 _POOLS = "concurrent.futures."
@@ -20,6 +25,37 @@ def catching_thread_errors(on_error: Callable[[BaseException], None]) -> Iterato
         yield
     finally:
         threading.excepthook = previous
+
+
+@contextmanager
+def catching_unread_faults(on_error: Callable[[BaseException], None]) -> Iterator[None]:
+    """An executor catches whatever ends a task. The script has caught it only once it has asked the future."""
+
+    def watched(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def call(future: Future[Any], *arguments: Any, **keywords: Any) -> Any:
+            if method is methods["set_exception"]:
+                unread.update((future, each) for each in arguments if isinstance(each, Fault))
+                return method(future, *arguments, **keywords)
+            try:
+                return method(future, *arguments, **keywords)
+            finally:
+                if future.done():
+                    unread.pop(future, None)
+
+        return call
+
+    unread: dict[Future[Any], Fault] = {}
+    methods = {name: getattr(Future, name) for name in ("set_exception", "result", "exception")}
+    for name, method in methods.items():
+        setattr(Future, name, watched(method))
+    try:
+        yield
+    finally:
+        for name, method in methods.items():
+            setattr(Future, name, method)
+    for fault in list(unread.values()):
+        on_error(fault)
 
 
 def wait_for_threads(older: set[threading.Thread]) -> None:

@@ -17,7 +17,7 @@ from tpusim.advice import with_little_advice
 from tpusim.channels.faults import Fault, Finding
 from tpusim.devices.faults import InputError, RuntimeFault, Unverified
 from tpusim.frontends.frameworks import attaching_frameworks
-from tpusim.frontends.script_threads import catching_thread_errors, wait_for_threads
+from tpusim.frontends.script_threads import catching_thread_errors, catching_unread_faults, wait_for_threads
 from tpusim.frontends.script_uses import ScriptUses
 from tpusim.harness import Harness
 from tpusim.interrupts import has_reader_left, reporting
@@ -88,7 +88,7 @@ def _execute(path: Path, arguments: Sequence[str], seed: int) -> _Ending:
     np.random.seed(seed)
     errors: list[BaseException] = []
     older = set(threading.enumerate())
-    with _as_main(path, arguments), catching_thread_errors(errors.append):
+    with _as_main(path, arguments), catching_thread_errors(errors.append), catching_unread_faults(errors.append):
         try:
             runpy.run_path(str(path), run_name="__main__")
         except (Exception, SystemExit) as error:

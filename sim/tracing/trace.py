@@ -1,6 +1,7 @@
 """The graph under construction while a step's Python function runs."""
 
 import inspect
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -36,7 +37,8 @@ def user_line() -> str:
     frame = inspect.currentframe()
     while frame is not None:
         if not f"{frame.f_globals.get('__name__')}.".startswith(_BETWEEN):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            file = os.fsencode(frame.f_code.co_filename).decode(errors="replace")  # Modules hold only UTF-8.
+            return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
 

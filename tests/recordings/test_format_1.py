@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tpusim
+from tpusim.devices import collectives
 
 FOLDER = Path(__file__).parent / "format_1"
 
@@ -21,12 +23,20 @@ FOLDER = Path(__file__).parent / "format_1"
     ],
 )
 def test_it_replays(name, status, launches):
-    """Floats may round differently on this CPU and NumPy, and then the file keeps too little to vouch for them."""
+    """Floats may round differently on this CPU and NumPy, and then the file may keep too little to vouch for them."""
     path = FOLDER / f"{name}.tpurec"
     exact, report = tpusim.replay(path), tpusim.replay(path, tolerance=1e-2)
     assert exact.status in (status, "diverged"), exact
-    expected = "unverified" if (status, exact.status) == ("ok", "diverged") else status
-    assert (report.status, report.launches) == (expected, launches), report
+    assert report.status == status or (report.status, exact.status) == ("unverified", "diverged"), report
+    assert report.launches == launches
+
+
+def test_where_bits_differ_it_cannot_vouch_for_the_values(monkeypatch):
+    reduce = collectives._reduce
+    monkeypatch.setattr(collectives, "_reduce", lambda *arguments: reduce(*arguments) * np.float32(1.00001))
+    report = tpusim.replay(FOLDER / "restart.tpurec", tolerance=1e-2)
+    assert (report.status, report.exit_code, report.launches) == ("unverified", 1, 26)
+    assert "record it again with this release" in report.findings[0].message
 
 
 def test_its_hashes_and_digests_are_still_worked_out_the_same_way():
@@ -36,5 +46,6 @@ def test_its_hashes_and_digests_are_still_worked_out_the_same_way():
 
 def test_it_still_serves_as_the_golden_of_its_program(tmp_path):
     tpusim.run(FOLDER / "integers.py", record=tmp_path / "today.tpurec", executor="numpy")
-    report = tpusim.diff(FOLDER / "integers.tpurec", tmp_path / "today.tpurec")
-    assert report.ok, report
+    for tolerance in (0, 1e-3):
+        report = tpusim.diff(FOLDER / "integers.tpurec", tmp_path / "today.tpurec", tolerance=tolerance)
+        assert report.ok, report

@@ -89,3 +89,47 @@ def test_loading_the_plugin_costs_other_projects_nothing():
 def test_a_failed_run_is_within_no_budget():
     with pytest.raises(AssertionError, match="The program hangs"):
         assert_within(tpusim.run("deadlock"))
+
+
+def test_an_update_lists_what_it_changed_and_what_now_fails(pytester):
+    suite = """
+        import numpy as np, pytest, tpusim
+
+        def run(tpu, tpu_golden, function):
+            try:
+                tpusim.replicate(tpu)(function)(np.arange(8.0))
+            except tpusim.Deadlock:
+                pass
+            tpu_golden.check(tpu)
+
+        def test_same(tpu, tpu_golden):
+            run(tpu, tpu_golden, np.sin)
+
+        def test_values(tpu, tpu_golden):
+            run(tpu, tpu_golden, lambda x: x * {factor})
+
+        def test_ending(tpu, tpu_golden):
+            run(tpu, tpu_golden, lambda x: tpusim.cond(x > {least}, tpusim.cross_replica_sum, abs, x))
+    """
+
+    def update(**values):
+        pytester.makepyfile(test_model=suite.format(**values))
+        return pytester.runpytest_subprocess("-p", "no:hypothesispytest", "--tpusim-update").stdout
+
+    update(factor=2, least=-1).fnmatch_lines(["*wrote 3 of 3 goldens*", "new: goldens/test_model/test_ending.tpurec"])
+    update(factor=3.5, least=3).fnmatch_lines(
+        [
+            "*wrote 2 of 3 goldens*",
+            "NOW FAILS: goldens/test_model/test_ending.tpurec",
+            "  It ended well, and now ends with deadlock*",
+            "changed: goldens/test_model/test_values.tpurec",
+            "*step 1, in core 1's results*",
+        ]
+    )
+
+
+def test_a_simulator_that_ran_nothing_makes_no_golden_and_meets_no_budget(tpu, tpu_golden):
+    with pytest.raises(AssertionError, match="ran nothing"):
+        assert_within(tpu, host_round_trips=0)
+    with pytest.raises(pytest.fail.Exception, match="ran nothing"):
+        tpu_golden.check(tpu)
