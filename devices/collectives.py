@@ -5,8 +5,10 @@ from functools import reduce
 
 import numpy as np
 
+from tpusim.devices.executors.float_mode import flushing, has_flush_mode
 from tpusim.devices.executors.numpy import evaluate
-from tpusim.devices.executors.numpy.reduction import REDUCERS, binary_opcode
+from tpusim.devices.executors.numpy.reduction import Reducer, find_reducer
+from tpusim.devices.executors.numpy.subnormals import flushed
 from tpusim.devices.hlo.ir import Computation, Instruction
 from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.devices.planning.steps import Collective, Exchange
@@ -57,16 +59,24 @@ def _results(
 
 def _reduce(reducer: Computation, arrays: Sequence[Array]) -> Array:
     type_ = ArrayType.of(arrays[0])
-    if (ufunc := REDUCERS.get(binary_opcode(reducer))) is None:
+    if (function := find_reducer(reducer, type_.dtype)) is None:
         apply = Instruction("reducer", "map", type_, (0, 1), {"dimensions": tuple(range(type_.rank))}, (reducer,))
         return reduce(lambda total, array: np.asarray(evaluate(apply, (total, array))), arrays)
     # XLA sums narrow floats in float32 and rounds once.
     is_narrow = type_.dtype.itemsize < 4 and "float" in type_.dtype.name
     total = _aligned(ArrayType(np.dtype(np.float32), type_.shape) if is_narrow else type_)
     total[...] = arrays[0]
-    for array in arrays[1:]:
-        ufunc(total, array.astype(total.dtype, copy=False), out=total)
+    flushing(_accumulate)(function, total, arrays[1:])
     return total.astype(type_.dtype, copy=False)
+
+
+def _accumulate(function: Reducer, total: Array, arrays: Sequence[Array]) -> None:
+    for array in arrays:
+        operand = array.astype(total.dtype, copy=False)
+        if isinstance(function, np.ufunc) and has_flush_mode():
+            function(total, operand, out=total)
+        else:
+            total[...] = flushed(function)(total, operand)
 
 
 def _aligned(type_: ArrayType) -> Array:

@@ -14,6 +14,7 @@ from tpusim.devices.hlo.types import Type
 COLLECTIVES = frozenset(
     {"all-gather", "all-reduce", "all-to-all", "collective-broadcast", "collective-permute", "reduce-scatter"}
 )
+PRODUCTS = frozenset({"convolution", "dot", "ragged-dot"})
 TRANSFERS = frozenset({"infeed", "outfeed", "recv", "recv-done", "send", "send-done"})
 # Results that depend on which core runs the instruction, or on what that core ran before.
 CORE_STATE = frozenset({"partition-id", "replica-id", "rng", "rng-get-and-update-state"})

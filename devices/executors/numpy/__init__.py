@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tpusim.devices.executors.float_mode import flushing
 from tpusim.devices.executors.numpy.planner import plan
 from tpusim.devices.executors.numpy.watch import Watch
+from tpusim.devices.hlo.elements import kind
 from tpusim.devices.hlo.ir import Computation, Instruction
-from tpusim.devices.hlo.types import TOKEN, Array, ArrayType, TupleType, Type, Value, flatten, unflatten
+from tpusim.devices.hlo.types import TOKEN, Array, ArrayType, TupleType, Type, Value, array_types, flatten, unflatten
 
 __all__ = ["compile_computation", "evaluate"]
 
@@ -26,10 +28,17 @@ def compile_computation(computation: Computation, watch: Watch | None = None) ->
     with np.errstate(all="ignore"):
         program = plan(computation, watch)
     result_type = computation.result_type
+    has_floats = any(
+        kind(type_.dtype) in "fc"
+        for called in computation.reachable()
+        for each in called.instructions
+        for type_ in array_types(each.type)
+    )
+    execute = flushing(program.run) if has_floats else program.run
 
     @np.errstate(all="ignore")
     def run_flat(arguments: Sequence[Any]) -> Any:
-        return tuple(map(_in_c_order, program.run(list(map(_canonical, arguments)))))
+        return tuple(map(_in_c_order, execute(list(map(_canonical, arguments)))))
 
     def run(arguments: Sequence[Value]) -> Value:
         return unflatten(result_type, iter(run_flat(flatten(tuple(arguments)))))

@@ -17,6 +17,9 @@ def converter(source: DType, target: DType) -> Kernel:
         return (lambda x: x != 0) if kind(target) == "b" else lambda x: from_real(x.real)
     if kind(source) == "f" and kind(target) in "iu":
         return _saturating(working_dtype(source), target)
+    if source == ml_dtypes.float8_e8m0fnu and target in (np.float64, np.complex128):
+        # Its least value is a subnormal float32.
+        return lambda x: np.where(np.isnan(x), np.nan, np.ldexp(1.0, x.view(np.uint8).astype(int) - 127)).astype(target)
     if working_dtype(source) not in (source, target) and source != target:
         # ml_dtypes has no casts between most pairs of narrow types.
         return lambda x: x.astype(working_dtype(source)).astype(target)
@@ -100,6 +103,8 @@ def total_order_key(x: Array) -> Array:
     bits = np.asarray(x).view(f"i{x.dtype.itemsize}")
     if x.dtype == ml_dtypes.float8_e8m0fnu:  # It has no sign.
         return bits.view(np.uint8)
+    if x.dtype.name.endswith("fnuz"):  # Its one NaN has the bits of -0, and sorts as a negative NaN.
+        return np.where(bits == -128, bits, np.where(bits < 0, -(bits & 127), bits))
     width = 8 * x.dtype.itemsize
     if spare := width - bit_width(x.dtype):
         bits = bits << spare

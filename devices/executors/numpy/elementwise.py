@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.devices.executors.numpy import conversion
-from tpusim.devices.executors.numpy.kernel import Kernel, Maker, Op
+from tpusim.devices.executors.numpy import conversion, extrema
+from tpusim.devices.executors.numpy.kernel import Kernel, Maker, Op, UfuncLike
 from tpusim.devices.executors.numpy.movement import choose
 from tpusim.devices.executors.numpy.special import erf
+from tpusim.devices.executors.numpy.subnormals import KEEPS_TINY
 from tpusim.devices.hlo.elements import DType, bit_width, kind, unsigned_dtype, working_dtype
 from tpusim.devices.hlo.types import Array
+
+_HUGE = {np.dtype(np.complex64): 2.0**125, np.dtype(np.complex128): 2.0**1021}
 
 
 def _round_half_away(x: Array) -> Any:
@@ -25,7 +28,7 @@ def _round_half_away(x: Array) -> Any:
 
 def _complex_sign(x: Array) -> Any:
     size = np.abs(x)
-    return np.where(size == 0, 0, _complex(x.real / size, x.imag / size))
+    return np.where(size == 0, x, _complex(x.real / size, x.imag / size))
 
 
 def _complex(real: Array, imaginary: Array) -> Array:
@@ -49,6 +52,31 @@ def _integer_divide(x: Array, y: Array) -> Any:
 def _integer_power(x: Array, y: Array) -> Any:
     """A negative exponent gives zero, unless the base is 1 or -1."""
     return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
+
+
+def _float_power(x: Array, y: Array) -> Any:
+    """For a lone exponent of 0.5 NumPy takes the square root, which is another number for -0 and -inf."""
+    result = np.power(x, y)
+    if not np.count_nonzero(is_root := y == 0.5):
+        return result
+    return np.where(is_root & ((x == 0) | (x == -np.inf)), np.abs(x), result)
+
+
+def _complex_divide(x: Array, y: Array) -> Any:
+    """NumPy multiplies by a reciprocal, which for a huge divisor is subnormal."""
+    if not (is_huge := np.abs(y) > _HUGE[y.dtype]).any():
+        return np.divide(x, y)
+    dividend, divisor = (_complex(each.real / 8, each.imag / 8) for each in (x, y))
+    return np.where(is_huge & np.isfinite(y), dividend / divisor, x / y)
+
+
+class _KeepingTiny(UfuncLike):
+    def __init__(self, function: Kernel) -> None:
+        self._function = function
+
+    def __call__(self, x: Array, out: Array | None = None) -> Any:
+        is_tiny = x == 0  # The processor takes a subnormal for zero.
+        return choose(is_tiny, x, self._function(x)) if np.count_nonzero(is_tiny) else self._function(x, out=out)
 
 
 _ANY_TYPE: Mapping[str, Kernel] = {
@@ -108,10 +136,18 @@ _BY_KIND: Mapping[str, Mapping[str, Kernel]] = {
     "b": {"subtract": np.bitwise_xor},
     "i": _INTEGERS,
     "u": _INTEGERS,
-    "f": {"sign": lambda x: np.copysign(np.sign(x), x)},
+    "f": {
+        **{opcode: _KeepingTiny(_ANY_TYPE[opcode]) for opcode in KEEPS_TINY},
+        "clamp": lambda low, x, high: extrema.minimum(extrema.maximum(x, low), high),
+        "maximum": extrema.maximum,
+        "minimum": extrema.minimum,
+        "power": _float_power,
+        "sign": lambda x: np.copysign(np.sign(x), x),
+    },
     "c": {
         "atan2": lambda y, x: -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y)),
         "cbrt": lambda x: x ** (1 / 3),
+        "divide": _complex_divide,
         "log-plus-one": _complex_log1p,
         "sign": _complex_sign,
     },

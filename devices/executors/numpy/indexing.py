@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from tpusim.devices.executors.float_mode import has_flush_mode
 from tpusim.devices.executors.numpy.kernel import Kernel, Lifted, Op, inverse, other_axes
 from tpusim.devices.executors.numpy.movement import strided
-from tpusim.devices.executors.numpy.reduction import REDUCERS, binary_opcode
-from tpusim.devices.hlo.elements import bit_width
+from tpusim.devices.executors.numpy.reduction import binary_opcode, find_reducer
+from tpusim.devices.hlo.elements import bit_width, kind
 from tpusim.devices.hlo.types import Array, ArrayType
 
 
@@ -127,8 +128,10 @@ def _updater(op: Op) -> Kernel:
     (combiner,) = op.instruction.called
     if len(combiner.parameters) == 2 and combiner.root == combiner.parameters[1]:
         return lambda targets, places, updates: targets[0].put(places, updates[0])
-    function = {**REDUCERS, "subtract": np.subtract}.get(binary_opcode(combiner))
-    if function and bit_width(op.result.dtype) >= 8 and op.result.dtype == op.operands[-1].dtype:
+    dtype = op.result.dtype
+    function = np.subtract if binary_opcode(combiner) == "subtract" else find_reducer(combiner, dtype)
+    flushes = kind(dtype) not in "fc" or has_flush_mode()
+    if function and flushes and bit_width(dtype) >= 8 and dtype == op.operands[-1].dtype:
         return lambda targets, places, updates: function.at(targets[0], places, updates[0])
     combine = op.lift(combiner)
     return lambda targets, places, updates: _update_in_rounds(combine, targets, places, updates)

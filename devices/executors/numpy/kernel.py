@@ -14,6 +14,10 @@ Kernel: TypeAlias = Callable[..., Any]
 Lifted: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
 
+class UfuncLike:
+    """A kernel that takes `out`, an operand that it may overwrite. Its result is what it returns."""
+
+
 @dataclass(frozen=True, slots=True)
 class Op:
     """An instruction with the types of its operands' arrays."""

@@ -38,9 +38,11 @@ def fft(op: Op) -> Kernel:
 
 def _lower_cholesky(a: Array) -> Array:
     try:
-        return np.linalg.cholesky(a)
+        factor: Array = np.linalg.cholesky(a)
     except np.linalg.LinAlgError:  # LAPACK refuses the whole batch, where only the bad matrices are to be NaN.
         return np.full_like(a, np.nan) if a.ndim == 2 else np.stack([_lower_cholesky(each) for each in a])
+    factor[np.isnan(factor.diagonal(0, -2, -1)).any(-1)] = np.nan  # LAPACK does not always notice a NaN.
+    return factor
 
 
 def cholesky(op: Op) -> Kernel:

@@ -6,6 +6,7 @@ size 1, elementwise kernels broadcast it themselves, and only another kind of ke
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,9 +14,11 @@ import numpy as np
 
 from tpusim.devices.executors.numpy.conversion import converter
 from tpusim.devices.executors.numpy.elementwise import ELEMENTWISE
+from tpusim.devices.executors.numpy.identities import passed_operand
 from tpusim.devices.executors.numpy.kernel import Kernel, Lifted, Op, inverse
 from tpusim.devices.executors.numpy.movement import copy_in_strips, transpose
 from tpusim.devices.executors.numpy.program import Assembler, Memory, Program, copy
+from tpusim.devices.executors.numpy.subnormals import flushed, needs_flushing
 from tpusim.devices.executors.numpy.table import find_maker
 from tpusim.devices.executors.numpy.watch import Watch, watched
 from tpusim.devices.hlo.elements import bit_width
@@ -138,6 +141,9 @@ class _Planner:
             return self._iota(op)
         if opcode == "broadcast":
             return self._broadcast(op, leaves[0])
+        if (passed := passed_operand(op, [self.assembler.constants.get(leaf.slot) for leaf in leaves])) is not None:
+            leaf = leaves[passed]
+            return leaf if leaf.type == type_ else self._add(replace(instruction, opcode="reshape"), [leaf])
         if opcode in ELEMENTWISE:
             return self._elementwise(op, leaves)
         if opcode == "bitcast-convert" and bit_width(leaves[0].type.dtype) == bit_width(op.result.dtype):
@@ -147,6 +153,8 @@ class _Planner:
         return self._kernel(op, leaves)
 
     def _call(self, kernel: Kernel, op: Op, slots: Sequence[int], type_: ArrayType | None, memory: Memory) -> int:
+        if needs_flushing(op):
+            kernel = flushed(kernel)
         if self._watch:
             kernel = watched(kernel, op, self._watch)
         return self.assembler.call(kernel, slots, type_, memory, folds=not self._watch)

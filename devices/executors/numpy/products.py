@@ -95,14 +95,20 @@ def ragged_dot(op: Op) -> Kernel:
     def spread(mask: Array, axes: tuple[int, ...], rank: int) -> Array:
         return mask.reshape(*mask.shape, *[1] * (rank - len(axes))).transpose(inverse((*axes, *other_axes(rank, axes))))
 
+    def paired(left_axis: int) -> int:
+        """The right side's axis for a batch or contracting axis of the left."""
+        right_axes = (*numbers["rhs_batch_dimensions"], *numbers["rhs_contracting_dimensions"])
+        return int(right_axes[(*batch, *summed).index(left_axis)])
+
     def run(x: Array, y: Array, counts: Array) -> Array:
         ends, position = np.cumsum(counts, -1, np.int64), np.arange(left.shape[axis])
         result, zero = np.zeros(op.result.shape, op.result.dtype), np.zeros((), x.dtype)
         for group in range(sizes.shape[-1]):
             end = ends[..., group, None]
             member = (position < end) & (position >= end - counts[..., group, None])
-            if axis in summed:
-                result[group] = product(np.where(spread(member, layout, left.rank), x, zero), y)
+            if axis in summed:  # Both sides are masked, or an infinity in one group would make NaNs in the others.
+                own = np.where(spread(member, tuple(map(paired, layout)), right.rank), y, np.zeros((), y.dtype))
+                result[group] = product(np.where(spread(member, layout, left.rank), x, zero), own)
             elif member.any():
                 part = product(x, y.take([group], group_axes[0])).reshape(result.shape)
                 result_axes = tuple((*batch, *free).index(each) for each in layout)
@@ -161,6 +167,8 @@ def convolution(op: Op) -> Kernel:
             rows = patches[:, start : start + chunk].reshape(groups, -1, terms)
             target = result[start : start + chunk].reshape(-1, groups, outputs // groups)
             target[...] = _matmul(rows, filters).transpose(1, 0, 2)
+        if terms == 1:
+            result += 0  # A sum starts from +0, so a lone product of -0 gives +0.
         return finish(result).transpose(inverse(output_order))
 
     return run

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpusim.devices.executors.numpy.kernel import Kernel
+from tpusim.devices.executors.float_mode import flushing
+from tpusim.devices.executors.numpy.kernel import Kernel, UfuncLike
 from tpusim.devices.hlo.types import Array, ArrayType
 
 # Below this many elements a new array costs no more than reusing one. It also keeps scalars, which are whole arrays
@@ -65,7 +66,7 @@ def _take_over(x: Array) -> Array:
     return np.asarray(x, order="C")
 
 
-def _overwriting(function: np.ufunc, position: int) -> Kernel:
+def _overwriting(function: Kernel, position: int) -> Kernel:
     return lambda *operands: function(*operands, out=operands[position])
 
 
@@ -87,7 +88,7 @@ class Assembler:
         self, kernel: Kernel, inputs: Sequence[int], type_: ArrayType | None, memory: Memory, *, folds: bool = True
     ) -> int:
         if folds and type_ and all(slot in self.constants for slot in inputs) and type_.size <= _MOST_FOLDED:
-            return self.constant(np.asarray(kernel(*(self.constants[slot] for slot in inputs))))
+            return self.constant(np.asarray(flushing(kernel)(*(self.constants[slot] for slot in inputs))))
         self.types.append(type_)
         self._steps.append(_Step(kernel, tuple(inputs), len(self.types) - 1, memory))
         return len(self.types) - 1
@@ -116,7 +117,7 @@ class Assembler:
                 spare = [
                     s for s in dead if s in writable and busy_until[buffers[s]] == index and self.types[s] == type_
                 ]
-                if spare and isinstance(kernel, np.ufunc):
+                if spare and isinstance(kernel, np.ufunc | UfuncLike):
                     kernel = _overwriting(kernel, inputs.index(spare[0]))
                 elif spare and kernel is copy:
                     kernel = _take_over

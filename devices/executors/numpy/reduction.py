@@ -4,17 +4,20 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from tpusim.devices.executors.numpy import extrema
 from tpusim.devices.executors.numpy.kernel import Kernel, Lifted, Op, other_axes
 from tpusim.devices.executors.numpy.movement import choose, padded, window_edges
 from tpusim.devices.hlo.elements import DType, kind, limits, working_dtype
 from tpusim.devices.hlo.ir import Computation
 from tpusim.devices.hlo.types import Array
 
-REDUCERS: Mapping[str, np.ufunc] = MappingProxyType(
+Reducer: TypeAlias = np.ufunc | extrema.Extremum
+
+_REDUCERS: Mapping[str, Reducer] = MappingProxyType(
     {
         "add": np.add,
         "and": np.bitwise_and,
@@ -25,13 +28,19 @@ REDUCERS: Mapping[str, np.ufunc] = MappingProxyType(
         "xor": np.bitwise_xor,
     }
 )
+_FLOAT_REDUCERS: Mapping[str, Reducer] = {**_REDUCERS, "maximum": extrema.maximum, "minimum": extrema.minimum}
 
 
 def binary_opcode(computation: Computation) -> str:
     """The opcode, if the computation is one instruction on its two parameters; else empty."""
     root, parameters = computation.instructions[computation.root], computation.parameters
-    commutes = root.opcode in REDUCERS and root.operands[::-1] == parameters
+    commutes = root.opcode in _REDUCERS and root.operands[::-1] == parameters
     return root.opcode if len(parameters) == 2 and (root.operands == parameters or commutes) else ""
+
+
+def find_reducer(computation: Computation, dtype: DType) -> Reducer | None:
+    """The ufunc, or its like, that does what the computation does. It takes arrays of the working type."""
+    return (_FLOAT_REDUCERS if kind(dtype) == "f" else _REDUCERS).get(binary_opcode(computation))
 
 
 def reduce(op: Op) -> Kernel:
@@ -41,11 +50,13 @@ def reduce(op: Op) -> Kernel:
     length = math.prod(op.operands[0].shape[axis] for axis in axes)
     if length == 0:
         return op.returning(lambda *operands: [np.full(shape, initial) for initial in operands[count:]])
-    if function := REDUCERS.get(binary_opcode(reducer)):
+    if function := find_reducer(reducer, dtype):
         working = working_dtype(dtype)
+        # NumPy would start from +0, and so never give -0.
+        start = {"initial": -np.zeros((), working)} if function is np.add and kind(dtype) in "fc" else {}
 
         def reduce_by_ufunc(x: Array, initial: Array) -> Any:
-            total = function.reduce(x.astype(working, copy=False), axes, working)
+            total = function.reduce(x.astype(working, copy=False), axes, working, **start)
             return function(initial.astype(working, copy=False), total).astype(dtype, copy=False)
 
         return reduce_by_ufunc
@@ -67,7 +78,9 @@ def reduce(op: Op) -> Kernel:
     return op.returning(reduce_by_tree)
 
 
-def _identity(function: np.ufunc, dtype: DType) -> Array:
+def _identity(function: Reducer, dtype: DType) -> Array:
+    if isinstance(function, extrema.Extremum):
+        return np.array(-np.inf if function is extrema.maximum else np.inf, dtype)
     if function.identity is not None:
         return np.array(function.identity).astype(dtype)
     if kind(dtype) in "iu":
@@ -111,7 +124,7 @@ def reduce_window(op: Op) -> Kernel:
     shape = results[0].shape
     if results[0].size == 0:
         return op.returning(lambda *_: [np.empty(shape, each.dtype) for each in results])
-    function, working = REDUCERS.get(binary_opcode(reducer)), working_dtype(results[0].dtype)
+    function, working = find_reducer(reducer, results[0].dtype), working_dtype(results[0].dtype)
     combine: Lifted = (lambda pair: [function(*pair)]) if function else op.lift(reducer)
 
     def run(*operands: Array) -> list[Array]:

@@ -9,6 +9,7 @@ import numpy as np
 from tpusim.devices.executors.numpy.conversion import total_order_key
 from tpusim.devices.executors.numpy.elementwise import ELEMENTWISE, is_total_order
 from tpusim.devices.executors.numpy.kernel import Kernel, Lifted, Op
+from tpusim.devices.executors.numpy.subnormals import flush
 from tpusim.devices.hlo.elements import kind, working_dtype
 from tpusim.devices.hlo.ir import Computation, Instruction
 from tpusim.devices.hlo.types import Array
@@ -70,7 +71,7 @@ class _Key(NamedTuple):
 
 def sortable(x: Array, total_order: bool, descending: bool) -> Array:
     """Values of a native type whose ascending order is the order wanted."""
-    x = total_order_key(x) if total_order else x.astype(working_dtype(x.dtype), copy=False)
+    x = total_order_key(x) if total_order else flush(x.astype(working_dtype(x.dtype), copy=False))
     if descending:
         return -x if kind(x.dtype) in "fc" else ~x
     return x
