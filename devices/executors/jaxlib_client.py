@@ -74,6 +74,10 @@ class Client:
         except self._jax.errors.JaxRuntimeError as error:
             raise Uncompilable from error
 
+    def compiled_module(self, executable: Any) -> bytes:
+        """The HloModuleProto after XLA's passes."""
+        return bytes(executable.hlo_modules()[0].as_serialized_hlo_module_proto())
+
     def save(self, executable: Any) -> bytes:
         return bytes(self._client.serialize_executable(executable))
 

@@ -49,7 +49,8 @@ class TiledScatter:
             comparison_direction="EQ",
             comparison_type="",
         )
-        untouched = self._broadcast(initial, split)
+        # Behind a barrier, or XLA would drop the addition of zero, which flushes a subnormal and turns -0 into +0.
+        untouched = self._broadcast(self._add("opt-barrier", self._emitter.type_of(initial), initial), split)
         tiles = self._select(won, self._map(scatter, untouched, self._broadcast(source, split, outer)), untouched)
         covered = tuple(count * size for count, size in zip(self._counts, self._sizes, strict=True))
         edges = tuple(

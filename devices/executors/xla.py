@@ -1,10 +1,15 @@
 """The XLA executor: a computation that needs no other device, compiled for this CPU. NumPy in, NumPy out."""
 
 import itertools
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tpusim.devices.executors.compiled import CompiledModule
+from tpusim.devices.executors.corrections import add_corrected
+from tpusim.devices.executors.extrema import guard_extrema, label_extrema, reconcile
+from tpusim.devices.executors.folding import flush_constants
 from tpusim.devices.executors.jaxlib_client import Client, Uncompilable, shared_clients
 from tpusim.devices.executors.pooling import TiledScatter, has_tiled_windows
 from tpusim.devices.hlo.elements import bit_width, kind
@@ -22,8 +27,8 @@ _NUMPY_ONLY = frozenset[str]().union(
     ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "mulhi", "sinh"),
     ("custom-call", "dynamic-reshape", "ragged-dot", "set-dimension-size", "stochastic-convert"),
 )
-# The opcodes that jaxlib refuses for each kind of element.
-_NUMPY_ONLY_BY_KIND = {"b": ("subtract",), "c": ("cbrt",), "u": ("abs", "sign")}
+# The opcodes that jaxlib refuses, or gets wrong, for each kind of element.
+_NUMPY_ONLY_BY_KIND = {"b": ("subtract",), "c": ("cbrt", "maximum", "minimum"), "u": ("abs", "sign")}
 
 
 def supports(computation: Computation) -> bool:
@@ -45,35 +50,51 @@ def compile_computation(computation: Computation) -> Callable[[Sequence[Value]],
 
 def export_kernel(computation: Computation) -> bytes:
     """Machine code for this CPU, for `import_kernel` in any process. Raises Uncompilable."""
-    hlo = serialize_module(Module("kernel", _with_flat_signature(rewrite(computation, _for_cpu))))
+    computation, labels = label_extrema(_with_flat_signature(rewrite(flush_constants(computation), _for_cpu)))
     with shared_clients().borrow() as client:
-        return client.save(client.compile(hlo))
+        plain = client.compile(serialize_module(Module("kernel", computation)))
+        return pickle.dumps([client.save(each) for each in _with_guards(client, plain, computation, labels)])
+
+
+def _with_guards(client: Client, plain: Any, computation: Computation, labels: frozenset[str]) -> list[Any]:
+    """The executable whose bits count. If guarding its extrema changes how it rounds, the guarded one follows."""
+    if not labels:
+        return [plain]
+    guarded, done = plain, set[str]()
+    before = after = CompiledModule(client.compiled_module(plain))
+    while exposed := after.in_library(labels - done):
+        done |= exposed
+        guarded = client.compile(serialize_module(Module("kernel", guard_extrema(computation, done))))
+        after = CompiledModule(client.compiled_module(guarded))
+    return [guarded] if after is before or after.roundings() == before.roundings() else [plain, guarded]
 
 
 def import_kernel(computation: Computation, data: bytes) -> Callable[[Sequence[Value]], Value]:
     """`data` is run as it is, so it must come from `export_kernel`, never from a user's file."""
-    clients, result_type = shared_clients(), computation.result_type
+    clients, result_type, saved = shared_clients(), computation.result_type, pickle.loads(data)
     types = list(array_types(TupleType(computation.parameter_types)))
-    loaded: dict[Client, tuple[Any, list[Any]]] = {}
+    loaded: dict[Client, tuple[list[Any], list[Any]]] = {}
 
     def run(arguments: Sequence[Value]) -> Value:
         with clients.borrow() as client:
             if client not in loaded:
-                loaded[client] = client.load(data), client.describe(types)
-            return unflatten(result_type, iter(client.run(*loaded[client], flatten(tuple(arguments)))))
+                loaded[client] = list(map(client.load, saved)), client.describe(types)
+            executables, described = loaded[client]
+            results, *checks = [client.run(each, described, flatten(tuple(arguments))) for each in executables]
+        return unflatten(result_type, iter(reconcile(results, checks[0]) if checks else results))
 
     return run
 
 
 def _for_cpu(emitter: Emitter, instruction: Instruction) -> int:
-    """Replaces what XLA:CPU would refuse, run slowly, or round where the NumPy executor does not."""
+    """Replaces what XLA:CPU would refuse, run slowly, get wrong, or round where the NumPy executor does not."""
     if "precision_config" in instruction.attrs:
         instruction = replace(instruction, attrs={**instruction.attrs, "precision_config": {}})
     if instruction.logical_core is not None:
         instruction = replace(instruction, logical_core=None)
     if has_tiled_windows(emitter, instruction):
         return TiledScatter(emitter, instruction).emit()
-    return emitter.add(instruction)
+    return add_corrected(emitter, instruction)
 
 
 def _with_flat_signature(computation: Computation) -> Computation:

@@ -70,13 +70,11 @@ def test_every_elementwise_opcode(name):
     x, y = (each.ravel() for each in np.meshgrid(*[edge_values(dtype)] * 2))
     type_ = ArrayType.of(x)
     listing = Listing(type_, type_)
-    # XLA leaves the order of complex numbers open, and XLA:CPU looks at only the low bits of an integer exponent.
-    unspecified = {"c": ("maximum", "minimum"), "i": ("power",), "u": ("power",)}.get(kind(dtype), ())
     results = [
         listing(opcode, type_, *operands)
         for table, operands in ((UNARY, (0,)), (BINARY, (0, 1)))
         for opcode, kinds in table.items()
-        if kind(dtype) in kinds and opcode not in unspecified and xla.supports(single(opcode, type_))
+        if kind(dtype) in kinds and xla.supports(single(opcode, type_))
     ]
     if kind(dtype) != "c":
         results += [listing("convert", array(each, x.size), 0) for each in (bool, "int8", "uint32", "int64", "float32")]
