@@ -8,11 +8,12 @@ from typing import NamedTuple
 from tpusim.devices.cost.compute import Cost, KernelCosts, OpCost, total_cost
 from tpusim.devices.cost.fusion import Fused, Kernel
 from tpusim.devices.cost.graph import Graph
+from tpusim.devices.cost.layout import packed_bytes
 from tpusim.devices.cost.memory import Memory, plan_memory
 from tpusim.devices.cost.network import collective_seconds
 from tpusim.devices.cost.node import Node
 from tpusim.devices.cost.schedule import program_order
-from tpusim.devices.cost.timeline import Timeline, logical_bytes
+from tpusim.devices.cost.timeline import Timeline
 from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.hlo.ir import COLLECTIVES, TRANSFERS, Instruction, Module
 from tpusim.devices.hlo.types import ArrayType
@@ -192,7 +193,8 @@ class Prices:
         node = kernel.lead
         if node.opcode not in COLLECTIVES:
             return self._costs.of_kernel[kernel].seconds
-        return collective_seconds(node.opcode, logical_bytes(node.inputs), self._group(node), self._tpu)
+        nbytes = sum(packed_bytes(each.array, self._tpu.chip) for each in node.inputs)
+        return collective_seconds(node.opcode, nbytes, self._group(node), self._tpu)
 
     def _group(self, node: Node) -> tuple[int, ...]:
         """The devices in one of a collective's groups. A pod's groups are long, and most collectives share them."""

@@ -2,21 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
 
-import numpy as np
-
 from tpusim.devices.hardware.chips import Chip
+from tpusim.devices.hlo.elements import bit_width
 from tpusim.devices.hlo.types import ArrayType
 
 LANES = 128
 SUBLANES = 8
 Tiling: TypeAlias = tuple[int, int]  # The axis that lies along the lanes, and that along the sublanes.
 Tilings: TypeAlias = tuple[Tiling, ...]
-_NARROW_BITS: Mapping[str, int] = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +33,11 @@ def padded_bytes(type: ArrayType, chip: Chip) -> int:
     return choose_layout(type, chip).nbytes
 
 
+def packed_bytes(type_: ArrayType, chip: Chip) -> int:
+    """Without padding. NumPy gives a whole byte to an element that is narrower, where a chip may pack several."""
+    return -(-type_.size * max(bit_width(type_.dtype), chip.smallest_element_bits) // 8)
+
+
 def vector_rate(chip: Chip) -> float:
     """Operations on single elements, per second."""
     return LANES * SUBLANES * chip.vector_slots * chip.cores_per_device * chip.clock_hertz
@@ -45,14 +47,9 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _element_bits(dtype: np.dtype[np.generic]) -> int:
-    """NumPy gives a whole byte to types that are narrower."""
-    return _NARROW_BITS.get(dtype.name, 8 * dtype.itemsize)
-
-
 @lru_cache(maxsize=1 << 14)
 def _choose_layout(type_: ArrayType, tiled: Tilings, smallest_tile_bytes: int, smallest_bits: int) -> Layout:
-    shape, bits = type_.shape, max(_element_bits(type_.dtype), smallest_bits)
+    shape, bits = type_.shape, max(bit_width(type_.dtype), smallest_bits)
     # Wider types are stored as several arrays of 32-bit words.
     smallest_tile = smallest_tile_bytes * 8 // min(bits, 32)
     if len(shape) < 2:

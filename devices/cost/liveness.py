@@ -8,6 +8,7 @@ from itertools import accumulate
 from tpusim.devices.cost.fusion import Fused, Kernel
 from tpusim.devices.cost.node import Node
 from tpusim.devices.cost.schedule import schedule
+from tpusim.devices.hlo.elements import bit_width
 
 _MOST_PEAKS = 64  # That `make_fit` lowers in turn. It keeps the work linear in the program's length.
 
@@ -162,5 +163,5 @@ def _hoisted_bytes(stack: Node) -> int:
         users = [user for user in node.users if user.opcode != "opt-barrier"]
     if node.size == stack.size or not users or any(user.opcode != "convert" for user in users):
         return 0
-    narrow, wide = users[0].array.dtype.itemsize, stack.array.dtype.itemsize
+    narrow, wide = bit_width(users[0].array.dtype), bit_width(stack.array.dtype)
     return stack.nbytes * narrow // wide if narrow < wide else 0

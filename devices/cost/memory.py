@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tpusim.devices.cost.fusion import Fused, Kernel
 from tpusim.devices.cost.graph import Graph
-from tpusim.devices.cost.layout import choose_layout, padded_bytes
+from tpusim.devices.cost.layout import choose_layout, packed_bytes, padded_bytes
 from tpusim.devices.cost.liveness import Liveness
 from tpusim.devices.cost.narrowing import Narrowing
 from tpusim.devices.cost.node import Node
@@ -29,6 +29,7 @@ class Buffer:
     role: str  # argument, result or temporary
     padded_bytes: int
     padded_shape: tuple[int, ...]
+    unpadded_bytes: int
     count: int  # Of live buffers with this type and role. `place` is that of the first.
 
 
@@ -125,24 +126,25 @@ def _largest_buffers(liveness: Liveness, roles: dict[Node, str], chip: Chip) -> 
     buffers = []
     for kind, nodes in alike.items():
         layout = choose_layout(nodes[0].array, chip, nodes[0].tiled)
-        buffers.append(Buffer(nodes[0].instruction.place, *kind, layout.padded_shape, len(nodes)))
+        unpadded = packed_bytes(nodes[0].array, chip)
+        buffers.append(Buffer(nodes[0].instruction.place, *kind, layout.padded_shape, unpadded, len(nodes)))
     return tuple(heapq.nlargest(_LISTED_BUFFERS, buffers, key=lambda each: each.padded_bytes * each.count))
 
 
 def _is_badly_padded(buffer: Buffer) -> bool:
-    return buffer.type.rank > 0 and buffer.padded_bytes > buffer.type.nbytes * _NOTABLE_PADDING
+    return buffer.type.rank > 0 and buffer.padded_bytes > buffer.unpadded_bytes * _NOTABLE_PADDING
 
 
 def _describe(buffer: Buffer) -> str:
-    type_, size = buffer.type, format_bytes(buffer.padded_bytes)
-    if buffer.padded_bytes < type_.nbytes:
-        size += f", narrowed from {format_bytes(type_.nbytes)}"
+    type_, size, unpadded = buffer.type, format_bytes(buffer.padded_bytes), format_bytes(buffer.unpadded_bytes)
+    if buffer.padded_bytes < buffer.unpadded_bytes:
+        size += f", narrowed from {unpadded}"
     elif _is_badly_padded(buffer):
         padded = buffer.padded_shape
         axis = max(range(type_.rank), key=lambda axis: padded[axis] / type_.shape[axis])
-        size += f", {format_bytes(type_.nbytes)} unpadded: axis {axis} grows from {type_.shape[axis]} to {padded[axis]}"
+        size += f", {unpadded} unpadded: axis {axis} grows from {type_.shape[axis]} to {padded[axis]}"
     else:
-        size += f", {format_bytes(type_.nbytes)} unpadded"
+        size += f", {unpadded} unpadded"
     made_by = f"from {buffer.place}" if buffer.count == 1 else f"the first from {buffer.place}"
     return f"{buffer.count} x {type_} {buffer.role} ({size}), {made_by}"
 
@@ -151,7 +153,7 @@ def _remedies(memory: Memory, resident_bytes: int, temporary_bytes: int, chip: C
     needed = memory.peak_bytes + resident_bytes
     notable = (needed - chip.hbm_bytes) / 4
     badly_padded = filter(_is_badly_padded, memory.largest)
-    padding = sum((each.padded_bytes - each.type.nbytes) * each.count for each in badly_padded)
+    padding = sum((each.padded_bytes - each.unpadded_bytes) * each.count for each in badly_padded)
     remedies = []
     if padding > notable:
         remedies.append(f"reshape the padded arrays so that one axis is a multiple of 128 ({format_bytes(padding)}).")

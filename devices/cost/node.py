@@ -10,7 +10,7 @@ from tpusim.devices.hlo.types import ArrayType
 if TYPE_CHECKING:
     from tpusim.devices.cost.graph import Graph
 
-MATMULS = frozenset({"convolution", "dot"})
+MATMULS = frozenset({"convolution", "dot", "ragged-dot"})
 REARRANGING = frozenset({"bitcast", "copy", "reshape", "transpose"})
 
 

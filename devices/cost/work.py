@@ -1,5 +1,6 @@
 """What one operation asks of a core's matrix and vector units."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,16 +8,22 @@ from typing import Any, NamedTuple
 from tpusim.devices.cost.layout import LANES, SUBLANES, round_up
 from tpusim.devices.cost.node import MATMULS, REARRANGING, Node
 from tpusim.devices.hardware.chips import Chip
+from tpusim.devices.hlo.elements import DType, bit_width, kind
+from tpusim.devices.hlo.ir import Computation
+from tpusim.devices.hlo.types import array_types
 
 # Vector instructions for one element. An opcode that is not listed takes one.
 _VECTOR_COST: Mapping[str, float] = {
     **dict.fromkeys((*REARRANGING, "bitcast-convert", "broadcast", "dynamic-slice", "dynamic-update-slice"), 0),
     **dict.fromkeys(("concatenate", "iota", "pad", "relayout", "reverse", "slice"), 0),
+    **dict.fromkeys(("AllocateBuffer", "dynamic-reshape", "get-dimension-size", "set-dimension-size"), 0),
+    **dict.fromkeys(("constant", "get-tuple-element", "parameter", "tuple"), 0),
     "convert": 0.5,
     **dict.fromkeys(("divide", "exponential", "log", "rsqrt", "sqrt", "tanh"), 3),
     **dict.fromkeys(("erf", "exponential-minus-one", "log-plus-one", "logistic"), 8),
     **dict.fromkeys(("batch-norm-grad", "batch-norm-inference", "batch-norm-training"), 8),
     **dict.fromkeys(("atan2", "cbrt", "cosine", "power", "remainder", "sine", "tan"), 24),
+    **dict.fromkeys(("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh"), 24),
     **dict.fromkeys(("rng", "rng-bit-generator"), 24),
 }
 # The hardware has only 32-bit words, and builds these types from several operations on them.
@@ -24,7 +31,10 @@ _EMULATION: Mapping[str, int] = {"complex64": 4, "int64": 4, "uint64": 4, "float
 _PASSES: Mapping[str, int] = {"HIGH": 3, "HIGHEST": 6, "X3": 3, "X6": 6, "X9": 9, "ALG_DOT_F32_F32_F32": 6}
 # Rows that a gather or scatter moves are addressed one at a time. Both figures are assumed.
 _CYCLES_PER_ROW: Mapping[str, int] = {"gather": 16, "scatter": 64}
-_FACTORISATIONS = frozenset({"cholesky", "custom-call", "triangular-solve"})
+_FACTORISATIONS = frozenset(
+    {"cholesky", "triangular-solve", "Eigh", "LuDecomposition", "ProductOfElementaryHouseholderReflectors", "Qr"}
+)
+_APPLYING = frozenset({"map", "reduce", "reduce-window"})  # Each of their operations is a call of a computation.
 _CYCLES_PER_PIVOT = 500
 
 
@@ -36,7 +46,7 @@ class Work(NamedTuple):
 
 
 def work_of(node: Node, chip: Chip) -> Work:
-    opcode = node.opcode
+    opcode = _name(node)
     if opcode in MATMULS:
         return _matmul(node, chip)
     if opcode in _CYCLES_PER_ROW:
@@ -44,13 +54,34 @@ def work_of(node: Node, chip: Chip) -> Work:
     if opcode in _FACTORISATIONS:
         return _factorisation(node, chip)
     result = node.parts[-1] if opcode == "rng-bit-generator" else node.parts[0] if node.parts else node
-    cost = _VECTOR_COST.get(opcode, 1)
-    if not cost or result.type is None:
+    if result.type is None:
         return Work(0)
-    operations = _operations(node, result)
-    if result.type.dtype.itemsize >= 8:
-        cost *= _EMULATION.get(result.type.dtype.name, 1)
+    if opcode in _APPLYING:
+        cost = max(1.0, _cost_of_call(node.instruction.called[0]))
+    else:
+        # A comparison works in its operands' type.
+        cost = _cost_of_element(opcode, (node.inputs[0] if opcode == "compare" else result).array.dtype)
+    operations = _operations(node, result) if cost else 0
     return Work(operations, 0.0, operations * cost)
+
+
+def _name(node: Node) -> str:
+    return str(node.instruction.attrs["custom_call_target"]) if node.opcode == "custom-call" else node.opcode
+
+
+def _cost_of_element(opcode: str, dtype: DType) -> float:
+    if opcode == "divide" and kind(dtype) in "iu":
+        opcode = "remainder"
+    return _VECTOR_COST.get(opcode, 1) * (_EMULATION.get(dtype.name, 1) if dtype.itemsize >= 8 else 1)
+
+
+def _cost_of_call(computation: Computation) -> float:
+    """Of a computation on scalars."""
+    return sum(
+        _cost_of_call(each.called[0]) if each.opcode == "call" else _cost_of_element(each.opcode, type_.dtype)
+        for each in computation.instructions
+        for type_ in itertools.islice(array_types(each.type), 1)
+    )
 
 
 def is_matrix_vector(node: Node) -> bool:
@@ -60,7 +91,7 @@ def is_matrix_vector(node: Node) -> bool:
 
 def _operations(node: Node, result: Node) -> int:
     attrs = node.instruction.attrs
-    match node.opcode:
+    match _name(node):
         case "reduce":
             return sum(each.size for each in node.inputs[: len(node.inputs) // 2])
         case "reduce-window" | "select-and-scatter":
@@ -68,7 +99,9 @@ def _operations(node: Node, result: Node) -> int:
             # A long window, as in a cumulative sum, is done as a tree.
             sides = (axis["size"] for axis in attrs["window"]["dimensions"])
             return windows * math.prod(min(side, 2 * side.bit_length()) for side in sides)
-        case "sort" | "topk":
+        case "PartialReduce":  # One pass, which compares, then selects once an operand.
+            return node.inputs[0].size * (1 + len(node.parts))
+        case "sort" | "topk" | "TopK":
             keys = node.inputs[0]
             length = keys.array.shape[attrs["dimensions"][0] if node.opcode == "sort" else -1]
             stages = (length - 1).bit_length()  # Of a bitonic network, which compares, then selects twice an operand.
@@ -80,11 +113,28 @@ def _operations(node: Node, result: Node) -> int:
 
 def _dot_sizes(node: Node) -> tuple[int, int, int, int]:
     """The number of products, and the rows, depth and columns of each."""
-    numbers = node.instruction.attrs["dot_dimension_numbers"]
+    attrs = node.instruction.attrs
+    numbers = attrs.get("ragged_dot_dimension_numbers", attrs)["dot_dimension_numbers"]
     left, right = node.inputs[:2]
     batch = math.prod(left.array.shape[axis] for axis in numbers["lhs_batch_dimensions"])
     depth = math.prod(left.array.shape[axis] for axis in numbers["lhs_contracting_dimensions"])
     return batch, left.size // max(batch * depth, 1), depth, right.size // max(batch * depth, 1)
+
+
+def _ragged_sizes(node: Node) -> tuple[int, int, int, int, int]:
+    """The flops, then the sizes of one product for each group. Shapes do not give the groups' sizes: all are equal."""
+    ragged = node.instruction.attrs["ragged_dot_dimension_numbers"]
+    numbers, (axis,) = ragged["dot_dimension_numbers"], ragged["lhs_ragged_dimensions"]
+    count, rows, depth, columns = _dot_sizes(node)
+    columns //= max(math.prod(node.inputs[1].array.shape[each] for each in ragged["rhs_group_dimensions"]), 1)
+    flops = 2 * count * rows * depth * columns
+    length = node.inputs[0].array.shape[axis]
+    groups = min(node.inputs[2].array.shape[-1], length)
+    if axis in numbers["lhs_batch_dimensions"] or not groups:
+        return flops, count, rows, depth, columns
+    if axis in numbers["lhs_contracting_dimensions"]:
+        return flops, count * groups, rows, -(-depth // groups), columns
+    return flops, count * groups, -(-rows // groups), depth, columns
 
 
 def _convolution_sizes(node: Node) -> tuple[int, int, int, int]:
@@ -97,10 +147,13 @@ def _convolution_sizes(node: Node) -> tuple[int, int, int, int]:
 
 
 def _matmul(node: Node, chip: Chip) -> Work:
-    count, rows, depth, columns = _dot_sizes(node) if node.opcode == "dot" else _convolution_sizes(node)
-    flops = 2 * count * rows * depth * columns
-    if 1 in (rows, depth, columns):
-        return Work(flops, 0.0, flops)
+    if node.opcode == "ragged-dot":
+        flops, count, rows, depth, columns = _ragged_sizes(node)
+    else:
+        count, rows, depth, columns = _dot_sizes(node) if node.opcode == "dot" else _convolution_sizes(node)
+        flops = 2 * count * rows * depth * columns
+        if 1 in (rows, depth, columns):
+            return Work(flops, 0.0, flops * _cost_of_element("multiply", node.array.dtype))
     # Either operand can be the one that is held in the unit, in whole tiles, while the other streams past it.
     side = chip.matrix_size
     area = min(round_up(rows, SUBLANES) * round_up(columns, side), round_up(columns, SUBLANES) * round_up(rows, side))
@@ -110,7 +163,9 @@ def _matmul(node: Node, chip: Chip) -> Work:
 
 def _passes(node: Node, chip: Chip) -> float:
     """The time of a product, as a multiple of the same in bfloat16."""
-    dtype = max((each.array.dtype for each in node.inputs[:2]), key=lambda dtype: dtype.itemsize)
+    dtype = max((each.array.dtype for each in node.inputs[:2]), key=bit_width)
+    if kind(dtype) in "iu" and bit_width(dtype) <= 4:
+        return 1 / max(chip.int4_speedup, chip.int8_speedup)  # A user's chip may give only the second.
     if dtype.itemsize == 1:
         return 1 / (chip.float8_speedup if dtype.name.startswith("float") else chip.int8_speedup)
     emulation = _EMULATION.get(dtype.name, 1)
@@ -135,8 +190,6 @@ def _indexed(node: Node, chip: Chip) -> Work:
 
 def _factorisation(node: Node, chip: Chip) -> Work:
     """Blocked, at the highest precision, with the columns of each block taken in turn."""
-    if not node.inputs or node.inputs[0].array.rank < 2:
-        return Work(0)
     *batch, rows, columns = node.inputs[0].array.shape
     pivots = min(rows, columns)
     flops = max(each.size for each in node.inputs) * pivots

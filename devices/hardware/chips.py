@@ -42,6 +42,7 @@ class Chip:
     matrix_flops: float  # Peak, in bfloat16.
     matrix_efficiency: float
     int8_speedup: float
+    int4_speedup: float
     float8_speedup: float
     vector_slots: int  # Operations on a whole 8x128 register, per core and cycle.
     kernel_seconds: float
