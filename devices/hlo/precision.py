@@ -8,36 +8,35 @@ import numpy as np
 
 from tpusim.devices.faults import CompileError
 from tpusim.devices.hlo.elements import DTYPES
-from tpusim.devices.hlo.ir import Computation, Instruction, Module
+from tpusim.devices.hlo.ir import PRODUCTS, Computation, Instruction, Module
 from tpusim.devices.hlo.rewrite import Emitter, rewrite
 from tpusim.devices.hlo.types import ArrayType, array_types
 
-_PRODUCTS = frozenset({"convolution", "dot", "ragged-dot"})
 _UNROUNDED = {"operand_precision": ("HIGHEST", "HIGHEST"), "algorithm": "ALG_UNSET"}
 # The settings under which an operand keeps one bfloat16 term, or two. Under any other it keeps all its bits.
 _ONE_TERM = ("DEFAULT", "ALG_DOT_BF16_BF16_F32")
 _TWO_TERMS = ("HIGH", "ALG_DOT_BF16_BF16_F32_X3")
 _ROUNDED_TYPES = (DTYPES["F16"], DTYPES["F32"], DTYPES["C64"])
-# A TPU emulates 64-bit types. These are the gaps that its compiler reported (libtpu 0.0.42, for v5e).
-_NOT_EMULATED = {"dot": "int64", "convolution": "int64", "LuDecomposition": "float64", "reduce-precision": "float64"}
-_REFUSED_ALGORITHMS = (
-    "BF16_BF16_BF16",
-    "BF16_BF16_F32_X9",
-    "F16_F16_F16",
-    "F16_F16_F32",
-    "F32_F32_F32",
-    "F64_F64_F64",
-    "TF32_TF32_F32",
-)
+# A TPU emulates 64-bit types. These are the gaps that its compiler reported (libtpu 0.0.42, for v5e). It reported
+# products of int64, and splits uint64 into the same two words.
+_WIDE_INTEGERS = ("int64", "uint64")
+_NOT_EMULATED = {
+    "convolution": _WIDE_INTEGERS,
+    "dot": _WIDE_INTEGERS,
+    "LuDecomposition": ("float64",),
+    "reduce-precision": ("float64",),
+}
+# JAX's testDotAlgorithm runs only these on a TPU.
+_ALGORITHMS = ("ALG_UNSET", "ALG_DOT_BF16_BF16_F32", "ALG_DOT_BF16_BF16_F32_X3", "ALG_DOT_BF16_BF16_F32_X6")
 
 
 def round_like_tpu(computation: Computation) -> Computation:
     """Makes the matrix unit's rounding explicit, so that any executor reproduces it. Sums stay in float32."""
-    return rewrite(computation, _round_product) if computation.opcodes & _PRODUCTS else computation
+    return rewrite(computation, _round_product) if computation.opcodes & PRODUCTS else computation
 
 
 def _round_product(emitter: Emitter, product: Instruction) -> int:
-    if product.opcode not in _PRODUCTS:
+    if product.opcode not in PRODUCTS:
         return emitter.add(product)
     config = product.attrs["precision_config"]
     if config["algorithm"] != "ALG_UNSET":
@@ -117,27 +116,34 @@ def refuse_unsupported_types(module: Module) -> None:
     findings: dict[tuple[str, str], str] = {}
     for computation in module.entry.reachable():
         for each in computation.instructions:
-            types = [*array_types(each.type)]
-            types += (t for operand in each.operands for t in array_types(computation.instructions[operand].type))
-            if reason := _refusal(each, {type_.dtype.name for type_ in types}):
+            operands = (computation.instructions[operand].type for operand in each.operands)
+            taken = {type_.dtype.name for operand in operands for type_ in array_types(operand)}
+            if reason := _refusal(each, taken, {type_.dtype.name for type_ in array_types(each.type)}):
                 findings.setdefault((each.origin.source, each.opcode), f"{each.place}: {reason}")
     if findings:
         raise CompileError(*findings.values())
 
 
-def _refusal(instruction: Instruction, dtypes: set[str]) -> str | None:
+def _refusal(instruction: Instruction, taken: set[str], made: set[str]) -> str | None:
+    dtypes = taken | made
     if "complex128" in dtypes:
         return (
             f"the TPU compiler refuses complex128, which this {instruction.opcode} needs. Convert to float32 or "
             "complex64 first: complex results of float64, such as an FFT's, are complex128."
         )
-    algorithm = instruction.attrs.get("precision_config", {}).get("algorithm", "").removeprefix("ALG_DOT_")
-    if algorithm in _REFUSED_ALGORITHMS:
+    algorithm = instruction.attrs.get("precision_config", {}).get("algorithm", "ALG_UNSET")
+    if algorithm not in _ALGORITHMS:
         return (
-            f"the TPU compiler has no dot algorithm {algorithm}. Use BF16_BF16_F32, its _X3 or _X6 form, "
-            "or a precision such as 'highest'."
+            f"the TPU compiler has no dot algorithm {algorithm.removeprefix('ALG_DOT_')}. Use BF16_BF16_F32, its _X3 "
+            "or _X6 form, or a precision such as 'highest'."
+        )
+    # As TPUs said in jax-ml/jax 30629 and 21108. Nobody reports it of the other direction, which random numbers take.
+    if instruction.opcode == "bitcast-convert" and "float64" in taken and made.intersection(_WIDE_INTEGERS):
+        return (
+            f"the TPU compiler has no bitcast-convert from float64 to {min(made)}, which nextafter, signbit, copysign "
+            "and frexp need. Convert the operands to 32 bits first."
         )
     operation = instruction.attrs.get("custom_call_target") or instruction.opcode
-    if (refused := _NOT_EMULATED.get(operation)) in dtypes:
-        return f"the TPU compiler has no {operation} for {refused}. Convert the operands to 32 bits first."
+    if refused := dtypes.intersection(_NOT_EMULATED.get(operation, ())):
+        return f"the TPU compiler has no {operation} for {min(refused)}. Convert the operands to 32 bits first."
     return None

@@ -8,11 +8,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 from support.instructions import Listing, array, matrix_product, single
+from tpusim.devices.executable import compile_module
 from tpusim.devices.executors.numpy import compile_computation
 from tpusim.devices.faults import CompileError
+from tpusim.devices.hardware.slices import find_slice
 from tpusim.devices.hlo.ir import Module, Origin
 from tpusim.devices.hlo.precision import refuse_unsupported_types, round_like_tpu
 from tpusim.devices.hlo.types import ArrayType
+from tpusim.devices.planning.groups import Grid
 
 LEFT = np.float32([[0.3744, 0.1656], [0.4707, 0.1663]])
 RIGHT = np.float32([[0.3946, 0.1186], [0.1569, 0.3145]])
@@ -64,6 +67,7 @@ def test_a_refusal_names_the_opcode_and_the_line():
     ("opcode", "attrs", "refused", "accepted"),
     [
         ("dot", {}, "int64", "float64"),
+        ("dot", {}, "uint64", "uint32"),
         ("convolution", {}, "int64", "float64"),
         ("reduce-precision", {}, "float64", "float32"),
         ("custom-call", {"custom_call_target": "LuDecomposition"}, "float64", "float32"),
@@ -78,10 +82,26 @@ def test_gaps_in_the_emulation_of_64_bits_are_refused(opcode, attrs, refused, ac
     refuse_unsupported_types(module(accepted))
 
 
-def test_a_gpu_s_dot_algorithm_is_refused():
+@pytest.mark.parametrize(
+    "algorithm", ["TF32_TF32_F32", "TF32_TF32_F32_X3", "F16_F16_F32", "BF16_BF16_F32_X9", "ANY_F8_ANY_F8_F32"]
+)
+def test_a_gpu_s_dot_algorithm_is_refused(algorithm):
     def module(algorithm):
-        return Module("test", matrix_product(*[array("float32", 2, 2)] * 2, algorithm=f"ALG_DOT_{algorithm}"))
+        return Module("test", matrix_product(*[array("float32", 2, 2)] * 2, algorithm=algorithm))
 
-    with pytest.raises(CompileError, match="no dot algorithm TF32_TF32_F32"):
-        refuse_unsupported_types(module("TF32_TF32_F32"))
-    refuse_unsupported_types(module("BF16_BF16_F32_X6"))
+    with pytest.raises(CompileError, match=f"no dot algorithm {algorithm}"):
+        refuse_unsupported_types(module(f"ALG_DOT_{algorithm}"))
+    refuse_unsupported_types(module("ALG_DOT_BF16_BF16_F32_X6"))
+
+
+def test_the_bits_of_a_float64_are_refused_unless_the_program_is_from_a_recording():
+    def compile_bitcast(source, target, precision="tpu", has_run=False):
+        module = Module("test", single("bitcast-convert", array(target, 2), array(source, 2)))
+        compile_module(module, Grid(1), find_slice("v5e-1"), executor="numpy", precision=precision, has_run=has_run)
+
+    with pytest.raises(CompileError, match="from float64 to int64, which nextafter"):
+        compile_bitcast("float64", "int64")
+    compile_bitcast("float64", "int64", has_run=True)
+    compile_bitcast("float64", "int64", precision="exact")
+    compile_bitcast("uint64", "float64")
+    compile_bitcast("float32", "int32")
