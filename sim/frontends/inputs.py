@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tpusim.devices.faults import InputError
+from tpusim.devices.hlo.casting import DoesNotFit, cast_faithfully, huge_integer
 from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.graph.ir import Shape
 
@@ -22,6 +23,8 @@ def conform(name: str, value: ArrayLike, dtype: np.dtype[Any], shape: Shape) -> 
     )
     if array.dtype.kind in "mM" or array.dtype.names:
         raise refusal
+    if not dtype.hasobject and (huge := huge_integer(array)) is not None:
+        raise InputError(f"The input '{name}' holds {huge}, which does not fit in 64 bits.")
     if dtype.hasobject != (array.dtype.kind in "OSU") or (array.dtype.kind == "c" and dtype.kind != "c"):
         raise refusal
     if dtype.hasobject:
@@ -33,8 +36,7 @@ def conform(name: str, value: ArrayLike, dtype: np.dtype[Any], shape: Shape) -> 
         if array.itemsize != dtype.itemsize or dtype.type.__module__ == "numpy":
             raise refusal
         array = array.view(dtype)
-    with np.errstate(all="ignore"):
-        converted = array.astype(dtype)
-    if "float" not in dtype.name and dtype.kind != "c" and not np.array_equal(converted, array):
-        raise refusal
-    return converted
+    try:
+        return cast_faithfully(array, dtype)
+    except DoesNotFit as error:
+        raise InputError(f"{str(refusal).rstrip('.')}, and {error}.") from None

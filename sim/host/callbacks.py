@@ -10,6 +10,7 @@ import numpy as np
 from tpusim.channels.faults import ChannelError, Fault
 from tpusim.channels.messages import Expected
 from tpusim.devices.faults import RuntimeFault
+from tpusim.devices.hlo.casting import DoesNotFit, cast_faithfully
 from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.graph.dtypes import DType
 from tpusim.graph.ir import Node
@@ -39,11 +40,19 @@ def _conform(node: Node, result: Any, dtype: DType, shape: tuple[int, ...] | Non
     if dtype is DType.STRING and array.dtype.kind in "SU":
         array = (np.char.encode(array) if array.dtype.kind == "U" else array).astype(object)
     elif np.can_cast(array.dtype, dtype.numpy, "same_kind"):
-        array = array.astype(dtype.numpy)
+        array = array.astype(object) if dtype.numpy.hasobject else _cast(str(node.origin), array, dtype.numpy)
     if not expected.admits(array):
         got = type(result).__name__ if array.dtype.hasobject else str(ArrayType.of(array))
         raise callback_mismatch(str(node.origin), got, str(expected))
     return array
+
+
+def _cast(place: str, result: Array, dtype: np.dtype[Any]) -> Array:
+    try:
+        return cast_faithfully(result, dtype)
+    except DoesNotFit as error:
+        declared = ArrayType(dtype, result.shape)
+        raise callback_mismatch(place, f"{ArrayType.of(result)} ({error})", str(declared)) from None
 
 
 def callback_raised(place: str, error: BaseException) -> RuntimeFault:

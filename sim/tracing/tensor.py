@@ -14,7 +14,7 @@ from tpusim.graph.dtypes import DType
 from tpusim.tracing.callback import refuse_inside_callback
 from tpusim.tracing.structure import Structure, take_apart
 from tpusim.tracing.trace import Output, blaming, current_trace, is_tracing, leaked, mistake
-from tpusim.tracing.values import category, is_weak, promote, to_array
+from tpusim.tracing.values import category, is_weak, promote, to_constant
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., "Tensor"]:
@@ -216,7 +216,7 @@ def as_tensor(value: Any, weak_dtype: np.dtype[Any] | None = None) -> Tensor:
     if isinstance(value, Operand):
         return value._read()
     adopts = weak_dtype is not None and is_weak(value) and promote([weak_dtype], [value]) == weak_dtype
-    array = to_array(value, weak_dtype if adopts else None)
+    array = to_constant(value, weak_dtype if adopts else None)
     return Tensor(current_trace("tracing").scope.constant(array))
 
 

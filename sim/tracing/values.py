@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tpusim.devices.faults import InputError
+from tpusim.devices.hlo.casting import DoesNotFit, cast_faithfully, huge_integer
 from tpusim.devices.hlo.types import Array, ArrayType
 
 BOOL, INTEGER, REAL, COMPLEX = range(4)
@@ -55,19 +56,30 @@ def promote(dtypes: Sequence[np.dtype[Any]], weak: Sequence[object] = ()) -> np.
 
 
 def to_array(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
-    """A read-only copy, as `dtype` or else narrowed. It refuses to drop a fraction or to wrap an integer around."""
+    """A read-only copy, as `dtype` or else narrowed. It refuses to drop a fraction or to overflow."""
     given = np.asarray(value)
+    if (huge := huge_integer(given)) is not None:
+        raise InputError(f"{huge} does not fit in 64 bits")
     if given.dtype.kind in "OSU":
         raise InputError(f"a step computes on booleans and numbers, not on {type(value).__name__} values")
     dtype = narrow(given.dtype) if dtype is None else dtype
     if category(given.dtype) > category(dtype):
         raise InputError(f"{narrow(given.dtype)} values cannot be used as {dtype} without a cast")
-    with np.errstate(over="ignore"):
-        array = given.astype(dtype, order="C")
-    if category(dtype) == INTEGER and given.dtype != dtype and (array != given).any():
-        raise InputError(f"{given[array != given].flat[0]} does not fit in {dtype}")
+    try:
+        array = cast_faithfully(given, dtype)
+    except DoesNotFit as error:
+        raise InputError(str(error)) from None
     array.flags.writeable = False
     return array
+
+
+def to_constant(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
+    """As `to_array`, but any float32 number may meet a 16-bit float, as -1e9 does in a mask. NumPy makes that -inf."""
+    if dtype is not None and category(dtype) == REAL and dtype.itemsize == 2:
+        to_array(value, np.dtype(np.float32))
+        with np.errstate(over="ignore"):
+            value = np.asarray(value).astype(dtype)
+    return to_array(value, dtype)
 
 
 def described_type(like: Any) -> ArrayType:

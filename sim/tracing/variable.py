@@ -12,7 +12,7 @@ from tpusim.tracing.callback import refuse_inside_callback
 from tpusim.tracing.storage import Storage
 from tpusim.tracing.tensor import Operand, Tensor, as_tensor
 from tpusim.tracing.trace import EFFECTS, Output, Trace, blaming, current_trace, is_tracing, mistake, refusing
-from tpusim.tracing.values import to_array
+from tpusim.tracing.values import is_weak, to_array
 
 
 class Variable(Operand):
@@ -48,8 +48,11 @@ class Variable(Operand):
         """Adds in a single op, so that replicas which share a host variable lose none of each other's updates."""
         if is_tracing():
             self._update("AssignAddVariableOp", value)
-        else:
-            self.assign(self.numpy() + value)
+            return
+        if is_weak(value):  # NumPy would give it the variable's type without a check.
+            with refusing("assign_add"):
+                to_array(value, self.dtype)
+        self.assign(self.numpy() + value)
 
     def _check_type(self, given: ArrayType) -> None:
         if given != self._type:

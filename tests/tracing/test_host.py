@@ -148,3 +148,8 @@ def test_keys_name_the_step_and_do_not_change_with_its_arithmetic():
     clusters = ("cluster_train", "cluster_train_1")
     expected = {key for c in clusters for key in (f"host_compute_channel_{c}_{c}_0", f"oc_while_pred_{c}_while")}
     assert keys(lambda v: v) == keys(np.tanh) == expected
+
+
+def test_a_callback_s_result_that_overflows_is_a_fault():
+    with pytest.raises(ChannelError, match=r"1e\+60 does not fit in float32"):
+        run_traced(lambda x: tpusim.outside_compilation(lambda _: 1e60, x, returns=np.float32(0)), [1.0])

@@ -20,6 +20,8 @@ MISTAKES = [
     (lambda x, w, h: np.add(x, x, out=np.ones((2, 3))), "cannot write into an array"),
     (lambda x, w, h: x + "one", "not on str values"),
     (lambda x, w, h: x.astype(np.int8) + 300, "300 does not fit in int8"),
+    (lambda x, w, h: x + 1e60, r"1e\+60 does not fit in float32"),
+    (lambda x, w, h: x.astype(np.float16) + 1e60, r"1e\+60 does not fit in float32"),
     (lambda x, w, h: x & x, "needs integers or booleans"),
     (lambda x, w, h: x if x.sum() > 0 else -x, "cannot branch on it. Use tpusim.cond"),
     (lambda x, w, h: float(x.sum()), "cannot be a Python number"),
@@ -59,7 +61,7 @@ def test_a_mistake_in_a_step(sim, function, message):
     with pytest.raises(CompileError, match=message) as caught:
         tpusim.replicate(sim, replicas=2)(lambda x: function(x, w, h))(np.ones((2, 2, 3)))
     in_the_result = "result" in message
-    assert f"{__file__}:{'' if in_the_result else function.__code__.co_firstlineno}" in str(caught.value)
+    assert f"test_mistakes.py:{'' if in_the_result else function.__code__.co_firstlineno}" in str(caught.value)
 
 
 def test_a_tensor_cannot_escape_from_a_loop():
@@ -115,6 +117,12 @@ def test_a_variable_stays_with_its_simulator(sim):
         (lambda sim, step: step(np.ones((3, 2))), r"\(3, 2\) does not start with the number of replicas, 8"),
         (lambda sim, step: step("text"), "not on str values"),
         (lambda sim, step: step(2**40), "does not fit in int32"),
+        (lambda sim, step: step(2**70), "does not fit in 64 bits"),
+        (lambda sim, step: step(np.full(8, -1e60)), r"-1e\+60 does not fit in float32"),
+        (lambda sim, step: step.enqueue(np.full(8, 1e60j)), "does not fit in complex64"),
+        (lambda sim, step: tpusim.Variable([1.0, 1e60]), "does not fit in float32"),
+        (lambda sim, step: tpusim.Variable(np.float16(0)).assign(1e5), "does not fit in float16"),
+        (lambda sim, step: tpusim.Variable(np.int8(0)).assign_add(300), "does not fit in int8"),
         (lambda sim, step: step(tpusim.Variable(np.ones(8))), "Use it in the step directly"),
         (lambda sim, step: step.enqueue(()), "at least one array"),
         (lambda sim, step: step.dequeue(), "has not run a tpusim.outfeed"),

@@ -158,3 +158,7 @@ def test_the_manual_lists_exactly_the_functions_that_can_be_traced():
     table = manual.partition("| Kind | Functions |")[2].partition("\n\n")[0]
     listed = {name.removeprefix("linalg.") for name in re.findall(r"`([\w.]+)`", table)} - {"ord"}
     assert listed == {function.__name__ for function in IMPLEMENTATIONS}
+
+
+def test_a_mask_s_large_number_is_infinite_in_float16():
+    check(lambda x: np.where(x > 0, x, -1e9), sample(8, np.float16))
