@@ -9,7 +9,7 @@ from tpusim.devices.actors.packing import Seat
 from tpusim.devices.actors.parcels import Envelope, unseal
 from tpusim.devices.actors.placement import Placement
 from tpusim.devices.actors.relay import HostRelay
-from tpusim.devices.actors.watch import Watch, Watched
+from tpusim.devices.actors.watch import Watch
 from tpusim.devices.core import CoreOptions
 from tpusim.devices.protocol import Process
 
@@ -39,7 +39,7 @@ class Fleet:
     """An actor starts when a program first needs it. All that one program needs start side by side."""
 
     def __init__(self, options: CoreOptions, placement: Placement) -> None:
-        self.watch = Watch()
+        self.watch = Watch(placement)
         self.station_processes = {0: this_process()}
         self.seat_processes: dict[Seat, Process] = {}
         self._options, self._placement = options, placement
@@ -95,10 +95,10 @@ class Fleet:
                 HostRelay, station, station, placement, self._options, max_concurrency=_RELAY_THREADS
             )
             self._relays[station] = relay
-            self.watch.add(Watched(relay, placement.nodes[station], hosts=placement.packing.hosts_of(station)))
+            self.watch.add(relay, station, hosts=placement.packing.hosts_of(station))
         return self._relays[station]
 
     def _adopt(self, seats: Iterable[Seat], actors: Iterable[Any]) -> None:
         for seat, actor in zip(seats, actors, strict=True):
             self._actors[seat] = actor
-            self.watch.add(Watched(actor, self._placement.nodes[seat.station], cores=self._cores[seat]))
+            self.watch.add(actor, seat.station, cores=self._cores[seat])

@@ -15,7 +15,7 @@ STDOUT, STDERR = 1, 2
 
 class Output(NamedTuple):
     stream: int
-    data: bytes
+    data: str | bytes  # Text is encoded only where it is shown. Bytes stay as they are.
 
 
 class Printer:
@@ -23,8 +23,21 @@ class Printer:
         self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in (STDOUT, STDERR)}
 
     def write(self, output: Output) -> None:
-        text = self._decoders[output.stream].decode(output.data)
-        print(text, end="", file=sys.stdout if output.stream == STDOUT else sys.stderr, flush=True)
+        stream, data = sys.stdout if output.stream == STDOUT else sys.stderr, output.data
+        if stream is None:
+            return
+        if isinstance(data, str):
+            try:
+                stream.write(data)
+            except UnicodeEncodeError as error:
+                stream.write(data.encode(error.encoding, "backslashreplace").decode(error.encoding))
+        elif hasattr(stream, "buffer"):
+            stream.write("")  # A progress line gives way.
+            stream.flush()
+            stream.buffer.write(data)
+        else:
+            stream.write(self._decoders[output.stream].decode(data))
+        stream.flush()
 
 
 class Capture:
@@ -44,12 +57,7 @@ class Capture:
             os.close(writing)
             os.set_blocking(reading, False)
             self._pipes[reading] = stream
-        sys.stdout, sys.stderr = (
-            io.TextIOWrapper(
-                _Stream(self, stream, stream in terminals), "utf-8", "backslashreplace", write_through=True
-            )
-            for stream in (STDOUT, STDERR)
-        )
+        sys.stdout, sys.stderr = (_Text(self, stream, stream in terminals) for stream in (STDOUT, STDERR))
         threading.Thread(target=self._pump, daemon=True).start()
 
     def drain(self) -> None:
@@ -61,7 +69,8 @@ class Capture:
 
     def write(self, output: Output) -> int:
         if os.getpid() != self._owner:
-            return os.write(*output)
+            stream, data = output
+            return os.write(stream, data if isinstance(data, bytes) else data.encode(errors="backslashreplace"))
         with self._lock:
             self.drain()
             self._sink(output)
@@ -71,6 +80,18 @@ class Capture:
         with suppress(OSError):
             while select.select(list(self._pipes), [], []):
                 self.drain()
+
+
+class _Text(io.TextIOWrapper):
+    def __init__(self, capture: Capture, stream: int, is_terminal: bool) -> None:
+        super().__init__(_Stream(capture, stream, is_terminal), "utf-8", "backslashreplace", write_through=True)
+        self._capture, self._stream = capture, stream
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):  # Libraries tell a text stream from a binary one by this.
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        self._capture.write(Output(self._stream, str.__str__(text)))  # The caller may not know a subclass.
+        return len(text)
 
 
 class _Stream(io.RawIOBase):

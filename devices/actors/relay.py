@@ -37,9 +37,18 @@ class Surroundings(NamedTuple):
         sys.path[:0] = [entry for entry in self.path if entry not in sys.path]
 
 
-def become_host(station: int, placement: Placement, seed: int) -> None:
+def set_environment(environment: Mapping[str, str]) -> None:
+    """What stays the same is not touched, since other threads may be reading it."""
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in environment.items() if os.environ.get(name) != value})
+
+
+def become_host(station: int, environment: Mapping[str, str] | None, seed: int) -> None:
     """Prepare this process for the user's code, so that two runs with one seed agree."""
-    os.environ.update(placement.environment)
+    os.environ.pop("PYTHONBREAKPOINT", None)  # Ray's debugger would listen on a port, and wait there unseen.
+    if environment is not None:
+        set_environment(environment)
     random.seed(seed + (station << 32))
     np.random.seed([seed, station])
 
@@ -49,7 +58,7 @@ class HostRelay:
     whose order matters."""
 
     def __init__(self, station: int, placement: Placement, options: CoreOptions) -> None:
-        become_host(station, placement, options.seed)
+        become_host(station, placement.environment, options.seed)
         threadpool_limits(1)
         self._station, self._placement, self._options = station, placement, options
         self._actors: dict[int, Any] = {}

@@ -21,7 +21,7 @@ def open_cores(settings: Settings, tpu: Slice) -> Iterator[Cores]:
         from tpusim.devices.actors.cores import RayCores
         from tpusim.engines.ray_instance import placed_on_ray
 
-        with placed_on_ray(settings, tpu) as place, closing(RayCores(core_options(settings, tpu), place)) as remote:
+        with placed_on_ray(settings, tpu) as (at, _), closing(RayCores(core_options(settings, tpu), at)) as remote:
             yield remote
     else:
         with closing(LocalCores(core_options(settings, tpu))) as local:

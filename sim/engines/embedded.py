@@ -1,68 +1,75 @@
 """A Ray instance of our own, which talks to nothing beyond loopback and leaves nothing behind.
 
-Ray has no public switches for most of this, so the private names that it takes are all here.
+Ray has no public switches for most of this, so it takes private names.
 """
 
 import logging
 import os
 import secrets
 import shutil
+import signal
 import site
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
+import psutil  # Ray brings it.
 import ray
-from ray._private import ray_constants, services
+from ray._private import services
+from ray._private.accelerators import get_all_accelerator_resource_names
 from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from tpusim.devices.actors.liveness import SILENT_LOOKS, LocalProcess, Trouble, stopped_among
 from tpusim.engines.fork_server import ForkServer
+from tpusim.engines.ray_settings import (
+    NEVER,
+    ON_LOOPBACK,
+    environment_of,
+    for_any_connection,
+    replaced,
+    settings_of_now,
+    without_rays,
+)
+from tpusim.engines.sentry import Sentry, Vital
 
-NO_REPORTING = {"RAY_USAGE_STATS_ENABLED": "0"}
 _CONFIG = {
     "enable_metrics_collection": False,
     "enable_timeline": False,
     "task_events_report_interval_ms": 0,
     "worker_maximum_startup_concurrency": 16,
     "worker_niceness": 0,
+    # Ctrl-Z suspends the caller and the daemons, but not the actors. None may give up on another meanwhile.
+    "grpc_keepalive_time_ms": int(NEVER),
+    "grpc_client_keepalive_time_ms": int(NEVER),
+    "health_check_failure_threshold": int(NEVER),
 }
 _UNUSED_DAEMONS = ("start_api_server", "start_log_monitor", "start_monitor")
 _FORKED_SCRIPTS = ("_private/workers/default_worker.py", "dashboard/agent.py", "_private/runtime_env/agent/main.py")
-
-
-@contextmanager
-def on_loopback() -> Iterator[None]:
-    """Ray would find this machine's address by way of a public one, and use that in place of 127.0.0.1."""
-    with patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        yield
+_DAEMON_NAMES = {"gcs_server": "GCS server", "raylet": "raylet"}
+_HEAD = "the Ray head that tpusim started"
+_REMEDY = "check whether this machine ran out of memory, or something such as `ray stop` ended it, and run again."
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
     """For Ray's daemons. Without this file in their HOME, they ask the cloud metadata servers where they are."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    return NO_REPORTING | {
+    return ON_LOOPBACK | {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
-        # Despite its name, this keeps Ray on loopback on Linux too.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+        "RAY_AUTH_MODE": "token",
         # Left to itself, Ray makes a token and announces it on the user's terminal.
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
 
 
-def forget_token() -> None:
-    AuthenticationTokenLoader.instance().reset_cache()
-
-
 @contextmanager
-def lean_daemons(forks: ForkServer, daemons: list[subprocess.Popen[bytes]]) -> Iterator[None]:
-    """A node started in this block forks its Python processes, and adds the daemons that it needs to the list."""
+def lean_daemons(forks: ForkServer, on_start: Callable[[str, subprocess.Popen[bytes]], None]) -> Iterator[None]:
+    """A node started in this block forks its Python processes, and tells the kind and process of each daemon."""
     start_process = services.start_ray_process
 
     def start_forking(command: Sequence[str], *args: Any, **kwargs: Any) -> Any:
@@ -71,37 +78,59 @@ def lean_daemons(forks: ForkServer, daemons: list[subprocess.Popen[bytes]]) -> I
             forked = subprocess.list2cmdline([*forks.client_words, script])
             command = [word.replace(subprocess.list2cmdline([script]), forked) for word in command]
         started = start_process(list(command), *args, **kwargs)
-        daemons.append(started.process)
+        on_start(args[0], started.process)
         return started
 
-    skipped: dict[str, Any] = dict.fromkeys(_UNUSED_DAEMONS, lambda *args, **kwargs: None)
-    with patch.object(services, "start_ray_process", start_forking), patch.multiple(Node, **skipped):
+    with ExitStack() as undo:
+        undo.enter_context(replaced(services, "start_ray_process", start_forking))
+        for name in _UNUSED_DAEMONS:
+            undo.enter_context(replaced(Node, name, _do_nothing))
         yield
 
 
+def _do_nothing(*args: object, **kwargs: object) -> None:
+    return None
+
+
+class _Workers:
+    """A worker that is suspended before it has an actor's name would hold that actor's start up for ever."""
+
+    def __init__(self, forks: ForkServer) -> None:
+        self._server = psutil.Process(forks.pid)
+        self._looks = 0
+        self._stopped: set[int] = set()
+
+    def look(self) -> Trouble | None:
+        """It is slower than the watch over the actors, which can name the devices."""
+        self._looks += 1
+        with suppress(psutil.Error):
+            self._stopped = stopped_among(self._stopped)
+            if self._looks % SILENT_LOOKS == 0:
+                if self._stopped:
+                    return Trouble.STOPPED
+                self._stopped = stopped_among(child.pid for child in self._server.children())
+        return None
+
+
 class EmbeddedRay:
-    def __init__(self) -> None:
+    def __init__(self, sentry: Sentry) -> None:
         # Socket paths are limited to about 100 bytes, which the user's own TMPDIR may use up.
         self._folder = Path(tempfile.mkdtemp(prefix="tpusim-", dir="/tmp"))
+        self._sentry = sentry
         self._daemons: list[subprocess.Popen[bytes]] = []
         self._forks: ForkServer | None = None
+        self._settings = ExitStack()
 
     def start(self) -> None:
-        forget_token()
-        with patch.dict(os.environ, quiet_environment(self._folder)), on_loopback():
-            os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)  # A submitted job's files are on another cluster.
-            self._forks = ForkServer(self._folder)
-            with lean_daemons(self._forks, self._daemons):
-                ray.init(
-                    address="local",
-                    num_cpus=2,  # Our actors claim none. This is how many workers Ray starts ahead.
-                    num_gpus=0,
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    _temp_dir=str(self._folder / "ray"),  # Ray opens its folder to all users. Ours stays private.
-                    _system_config=dict(_CONFIG),
-                )
+        with environment_of(without_rays(os.environ) | for_any_connection() | quiet_environment(self._folder)):
+            self._settings.enter_context(settings_of_now())
+            self._forks = forks = ForkServer(self._folder)
+            self._sentry.vitals += [
+                Vital(f"The fork server of {_HEAD}", LocalProcess(forks.pid).look, _REMEDY),
+                Vital(f"A worker process of {_HEAD}", _Workers(forks).look, _REMEDY),
+            ]
+            with lean_daemons(forks, self._add_daemon):
+                self._sentry.wait_for(self._init, stays=True)
 
     def kill(self) -> None:
         """It calls nothing of Ray's, so a signal handler may use it."""
@@ -113,10 +142,32 @@ class EmbeddedRay:
             self._forks.stop()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def stop(self) -> None:
-        try:
-            with patch.object(Node, "kill_all_processes"):  # It waits for each to finish work that nobody needs.
-                ray.shutdown()
-        finally:
-            self.kill()
-            forget_token()
+    def stop(self, disconnect: Callable[[], None]) -> None:
+        for daemon in self._daemons:
+            daemon.send_signal(signal.SIGCONT)  # Disconnecting waits for them.
+        with self._settings:
+            try:
+                with replaced(Node, "kill_all_processes", _do_nothing):  # It waits for work that nobody needs.
+                    disconnect()
+            finally:
+                self.kill()
+
+    def _add_daemon(self, kind: str, daemon: subprocess.Popen[bytes]) -> None:
+        self._daemons.append(daemon)
+        name = f"The {_DAEMON_NAMES.get(kind, kind)} of {_HEAD}"
+        self._sentry.vitals.append(Vital(name, LocalProcess(daemon.pid).look, _REMEDY))
+
+    def _init(self) -> None:
+        # Ray asks the cloud's metadata server about a TPU that it finds.
+        accelerators = dict.fromkeys(set(get_all_accelerator_resource_names()) - {"GPU"}, 0.0)
+        ray.init(
+            address="local",
+            num_cpus=2,  # Our actors claim none. This is how many workers Ray starts ahead.
+            num_gpus=0,
+            resources=accelerators,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=str(self._folder / "ray"),  # Ray opens its folder to all users. Ours stays private.
+            _system_config=dict(_CONFIG),
+        )

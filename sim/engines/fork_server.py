@@ -37,8 +37,13 @@ class ForkServer:
                 start_new_session=True,  # Out of reach of the terminal's signals.
             )
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def stop(self) -> None:
         if self._process.poll() is None:
+            self._process.send_signal(signal.SIGCONT)
             self._process.communicate(b".")  # Closing is not enough: a fork of the parent may hold the pipe too.
 
 

@@ -125,7 +125,7 @@ def _run_node(address, role, forking):
         from tpusim.engines.embedded import ForkServer, lean_daemons
 
         forks = ForkServer(Path(tempfile.mkdtemp(dir=os.environ["RAY_TMPDIR"])))
-        starting = lean_daemons(forks, [])
+        starting = lean_daemons(forks, lambda kind, process: None)
     with starting:
         Node(parameters, head=role == "head")
     print("it is up", flush=True)
