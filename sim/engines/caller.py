@@ -18,10 +18,9 @@ from tpusim.settings import Settings
 def open_cores(settings: Settings, tpu: Slice) -> Iterator[Cores]:
     """They are in this process too, unless the settings ask for Ray."""
     if settings.engine == "ray":
-        from tpusim.devices.actors.cores import RayCores
-        from tpusim.engines.ray_instance import placed_on_ray
+        from tpusim.engines.remote_cores import RemoteCores
 
-        with placed_on_ray(settings, tpu) as (at, _), closing(RayCores(core_options(settings, tpu), at)) as remote:
+        with closing(RemoteCores(settings, tpu)) as remote:
             yield remote
     else:
         with closing(LocalCores(core_options(settings, tpu))) as local:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
@@ -10,9 +11,12 @@ from numpy.testing import assert_array_equal
 
 import tpusim
 from tpusim.devices.actors import fleet
+from tpusim.devices.actors.cores import RayCores
 from tpusim.devices.actors.packing import Packing
 from tpusim.devices.hardware.slices import find_slice
+from tpusim.engines.ray_instance import placed_on_ray
 from tpusim.frontends.frameworks import _CallerSimulator as CallerSimulator
+from tpusim.session import core_options
 
 on_ray = pytest.mark.usefixtures("ray_instance")
 
@@ -65,16 +69,30 @@ def test_digests_do_not_depend_on_the_packing(cores_per_actor, hosts, cores):
 
 
 @on_ray
-def test_large_tensors_arrive_whole_and_writable():
-    (expected, local), (result, report) = two_steps(width=4000), two_steps(width=4000, cores_per_actor=8)
+@pytest.mark.parametrize("make", [tpusim.Simulator, CallerSimulator])
+def test_large_tensors_arrive_whole_and_writable(make):
+    (expected, local), (result, report) = two_steps(width=4000), two_steps(make, width=4000, cores_per_actor=8)
     assert_array_equal(result, expected)
     assert result.flags.writeable
     assert report.digest == local.digest
+    assert (processes(report, "host")["host 0"] == os.getpid()) == (make is CallerSimulator)
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """Host 0's calls to core actors, and the bytes that go either way. It has to be in this process."""
+def cores_called_from_here(monkeypatch):
+    """What host 0's actor does for a CallerSimulator is done in this process, where a test can look into it."""
+
+    @contextmanager
+    def open_cores(settings, tpu):
+        with placed_on_ray(settings, tpu) as (place, _), closing(RayCores(core_options(settings, tpu), place)) as cores:
+            yield cores
+
+    monkeypatch.setattr("tpusim.engines.caller.open_cores", open_cores)
+
+
+@pytest.fixture
+def calls(monkeypatch, cores_called_from_here):
+    """Host 0's calls to core actors, and the bytes that go either way."""
     seen = {"methods": [], "bytes": 0}
     send, unseal = fleet.Fleet.send, fleet.unseal
 
@@ -154,7 +172,7 @@ def test_a_recording_replays_on_any_packing(tmp_path):
 
 
 @on_ray
-def test_host_0_compiles_an_xla_stretch_once_and_cores_run_that_code(monkeypatch):
+def test_host_0_compiles_an_xla_stretch_once_and_cores_run_that_code(monkeypatch, cores_called_from_here):
     pytest.importorskip("jax")
     from tpusim.devices.executors import xla
 
@@ -173,7 +191,7 @@ def test_host_0_compiles_an_xla_stretch_once_and_cores_run_that_code(monkeypatch
 
 
 @on_ray
-def test_more_processes_than_memory_holds_are_refused(monkeypatch):
+def test_more_processes_than_memory_holds_are_refused(monkeypatch, cores_called_from_here):
     monkeypatch.setattr("tpusim.devices.actors.placement._PROCESS_BYTES", sys.maxsize)
     with pytest.raises(tpusim.InputError, match=r"would take 20 processes.*--cores-per-actor"):
         two_steps(CallerSimulator, engine="ray")
