@@ -12,7 +12,7 @@ from contextlib import suppress
 from enum import Enum
 from typing import TypeAlias
 
-import psutil  # Ray brings it.
+import psutil
 
 Address: TypeAlias = tuple[str, int]
 

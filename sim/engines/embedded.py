@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil  # Ray brings it.
+import psutil
 import ray
 from ray._private import services
 from ray._private.accelerators import get_all_accelerator_resource_names
