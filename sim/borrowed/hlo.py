@@ -1,6 +1,7 @@
 """TensorFlow's HLO for an excerpt of a graph, and splicing it into ours."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ def lowered(
         # Without the barrier, a result that is a constant would be left out of the HLO.
         return private.optimization_barrier(*last.outputs, *values, tf.constant(0))
 
-    with tf.init_scope(), tf.device(private.HOST):
+    with tf.init_scope(), tf.device(private.HOST), _default_precision():
         private.register_functions(excerpt)
         handles = [_zeros_variable(each.type) for each in variables]
         try:
@@ -65,6 +66,17 @@ def lowered(
         return parse_module(data).entry
     except CompileError as error:
         raise BuildError(f"TensorFlow lowers it to HLO that is not simulated: {str(error).rstrip('.')}") from None
+
+
+@contextmanager
+def _default_precision() -> Iterator[None]:
+    """What is lowered here is cached, so it must not depend on the setting. That is applied to the whole program."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(True)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
 def _zeros_variable(type_: ArrayType) -> Any:

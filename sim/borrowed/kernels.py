@@ -43,6 +43,10 @@ class Kernels:
         self._container = "" if is_shared else f"tpusim{uuid4().hex}"
         self._twins: WeakKeyDictionary[Variable, Resource] = WeakKeyDictionary()
 
+    def wants_full_precision(self) -> bool:
+        """Whether the script has turned TensorFloat-32 off."""
+        return self.is_shared and not tf.config.experimental.tensor_float_32_execution_enabled()
+
     @staticmethod
     def why_not(node: Node, graph: Graph) -> str | None:
         """What keeps TensorFlow from running a node on the host, if anything does."""

@@ -19,6 +19,7 @@ from tpusim.graph.ir import Function, Graph, Node
 from tpusim.graph.verify import function_type
 from tpusim.jit.profile import Profile, megamorphic
 from tpusim.lowering.function import Argument, Lowered, constant_arguments, lower_function
+from tpusim.lowering.precision import at_full_precision
 from tpusim.recompilation import Signature, recompilation
 from tpusim.session import Session
 
@@ -93,6 +94,7 @@ class ClusterCompiler:
         self._session = session
         # By cluster, then by signature, then by variant.
         self._compiled: dict[tuple[str, Grid], dict[tuple[object, ...], dict[tuple[object, ...], Compiled]]] = {}
+        self._unrounded: set[tuple[object, ...]] = set()  # The signatures compiled with TensorFloat-32 off.
         self._latest: dict[tuple[str, Grid], Signature] = {}
         self._profiles: defaultdict[tuple[str, Grid], Profile] = defaultdict(Profile)
         self._disk: DiskCache | None = None
@@ -142,7 +144,10 @@ class ClusterCompiler:
         seen = [Argument(each.type) if i in cluster.sizes else each for i, each in enumerate(arguments)]
         key = _key(seen)
         if key not in known:
-            known[key] = {variant: self._build(cluster, arguments, lockstep)}
+            is_unrounded = self._session.borrowed is not None and self._session.borrowed.wants_full_precision()
+            known[key] = {variant: self._build(cluster, arguments, lockstep, is_unrounded)}
+            if is_unrounded:
+                self._unrounded.add((name, key))
             self._session.compilations += 1
             signature = {node.name: describe(each) for node, each in zip(cluster.function.arguments, seen, strict=True)}
             if name in self._latest:
@@ -151,10 +156,10 @@ class ClusterCompiler:
                 )
             self._latest[name] = signature
         if variant not in known[key]:
-            known[key][variant] = self._build(cluster, arguments, lockstep)
+            known[key][variant] = self._build(cluster, arguments, lockstep, (name, key) in self._unrounded)
         return known[key][variant]
 
-    def _build(self, cluster: Cluster, arguments: Sequence[Argument], lockstep: bool) -> Compiled:
+    def _build(self, cluster: Cluster, arguments: Sequence[Argument], lockstep: bool, is_unrounded: bool) -> Compiled:
         grid, function = cluster.grid, cluster.function
 
         def lower() -> Lowered:
@@ -163,6 +168,8 @@ class ClusterCompiler:
             )
 
         lowered = self._disk.lowered(function, grid, arguments, lower) if self._disk else lower()
+        if is_unrounded:  # After the disk cache, so that one entry serves both settings.
+            lowered = at_full_precision(lowered)
         parts = partition(lowered.module, grid.partitions)
         executables = (self._session.compile(p.module, grid, lockstep=lockstep and len(parts) == 1) for p in parts)
         return Compiled(lowered, parts, tuple(executables))
