@@ -15,6 +15,7 @@ from tpusim.lowering.ops import CALL_RULE, LIST_ARITHMETIC, RULES
 from tpusim.lowering.ops.slicing import BOUNDED_SLICES
 from tpusim.lowering.rules import Call, Check, NotBuiltIn, NotConstant, Rule, require
 from tpusim.lowering.values import AlreadyReported, Deferred, Failed, Symbol, TensorList, Variable
+from tpusim.passes.vocabulary import STAND_IN
 from tpusim.passes.vocabulary import logical_core as logical_core_of
 
 _TO_THE_HOST = "Move it to the host with outside compilation, or turn on soft device placement"
@@ -144,6 +145,8 @@ class Program:
             )
 
     def _lower(self, node: Node, inputs: Sequence[Symbol]) -> list[Symbol]:
+        if STAND_IN in node.attrs:
+            return [Variable(node.name, None)]
         try:
             rule = self._find_rule(node, inputs)
             if callee(node, self.graph):

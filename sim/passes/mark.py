@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
-from typing import NamedTuple
 
 from tpusim.devices.faults import CompileError
-from tpusim.graph.calls import WHILE_OPS, called_functions, reachable_functions
+from tpusim.graph.calls import WHILE_OPS, reachable_functions
 from tpusim.graph.dtypes import DType
 from tpusim.graph.ir import Function, Graph, Node, Ref
 from tpusim.graph.ops import compiles_for_tpu
 from tpusim.graph.verify import describe
+from tpusim.lowering.precision import is_product
 from tpusim.passes.clusters import Cluster, Site, map_clusters
 from tpusim.passes.edit import Names, outputs, with_attrs, without_attrs
 from tpusim.passes.isolate import passes_on, private_functions
+from tpusim.passes.variable_uses import Place, variable_uses
 from tpusim.passes.vocabulary import CORE_ONLY, LABEL, PRIVATE, first_argument, on_host
 
 _TO_THE_HOST = (
@@ -25,26 +26,6 @@ _NEVER_IN_A_CLUSTER = {
     "Switch": _V1_CONTROL_FLOW,
     "Merge": _V1_CONTROL_FLOW,
 }
-_VARIABLE_WRITES = (
-    *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceStridedSliceAssign"),
-    "AssignVariableXlaConcatND",
-    *("ResourceApply", "ResourceSparseApply", "ResourceScatter", "Rng", "StatefulUniform", "StatefulStandardNormal"),
-)
-
-
-class _Place(NamedTuple):
-    """A node of one of the cluster's private functions."""
-
-    function: Function
-    node: Node
-
-
-class _Access(NamedTuple):
-    """One use of a variable. Uses with a larger `time` come later; all those in one loop have the same."""
-
-    place: _Place
-    time: int
-    writes: bool
 
 
 def mark_host_ops(graph: Graph) -> Graph:
@@ -69,19 +50,19 @@ def mark_host_ops(graph: Graph) -> Graph:
 class _Marking:
     def __init__(self, cluster: Cluster, graph: Graph) -> None:
         self._cluster, self._graph = cluster, graph
-        self._host: set[_Place] = set()
-        self._callers: dict[Function, _Place] = {}
+        self._host: set[Place] = set()
+        self._callers: dict[Function, Place] = {}
         self._users: dict[tuple[Function, Ref], list[tuple[Node, int]]] = {}
         self._places = list(self._walk(cluster.function))
         for function, node in self._places:
-            self._callers.update(dict.fromkeys(private_functions(node, graph), _Place(function, node)))
+            self._callers.update(dict.fromkeys(private_functions(node, graph), Place(function, node)))
             for position, ref in enumerate(node.inputs):
                 self._users.setdefault((function, ref), []).append((node, position))
 
-    def _walk(self, function: Function) -> Iterator[_Place]:
+    def _walk(self, function: Function) -> Iterator[Place]:
         """Every node in program order, except those under a node that is on the host."""
         for node in function.nodes:
-            yield (place := _Place(function, node))
+            yield (place := Place(function, node))
             for inner in () if place in self._host else private_functions(node, self._graph):
                 yield from self._walk(inner)
 
@@ -121,7 +102,7 @@ class _Marking:
                 node = without_attrs(node, LABEL) if on_host(node) else node
             elif not on_host(node):
                 if self._states_a_host_shape(place):
-                    given[place] = given[_Place(place.function, place.function.by_name[node.inputs[0].node])]
+                    given[place] = given[Place(place.function, place.function.by_name[node.inputs[0].node])]
                 else:
                     given[place] = labels.fresh(f"auto{next(numbers)}")
                 node = with_attrs(node, {LABEL: given[place].encode()})
@@ -131,7 +112,7 @@ class _Marking:
     def _with_inner_nodes(self, node: Node) -> list[Node]:
         return [node, *(inner for function in reachable_functions([node], self._graph) for inner in function.nodes)]
 
-    def _why_not_on_a_core(self, place: _Place) -> str | None:
+    def _why_not_on_a_core(self, place: Place) -> str | None:
         function, node = place
         if node.op == "_Arg" or on_host(node):
             return None
@@ -144,13 +125,13 @@ class _Marking:
             return "it works on strings"
         return None if compiles_for_tpu(node.op) or node.op in self._graph.functions else f"{node.op} has no TPU kernel"
 
-    def _states_a_host_shape(self, place: _Place) -> bool:
+    def _states_a_host_shape(self, place: Place) -> bool:
         """The core must know a shape before it receives the value, so the op that states it runs first."""
         function, node = place
         if node.op not in ("EnsureShape", "Reshape"):
             return False
         source = function.by_name[node.inputs[0].node]
-        return _Place(function, source) in self._host and (node.op == "EnsureShape" or "PyFunc" in source.op)
+        return Place(function, source) in self._host and (node.op == "EnsureShape" or "PyFunc" in source.op)
 
     def _keep_handles_on_the_host(self) -> None:
         """A variant, such as a TensorList, cannot cross a channel, and nor can a resource that the host made."""
@@ -166,18 +147,18 @@ class _Marking:
                     self._host.add(place)
                     pending.extend((place.function, ref) for ref in self._handles(place))
 
-    def _handles(self, place: _Place) -> list[Ref]:
+    def _handles(self, place: Place) -> list[Ref]:
         function, node = place
         made = [ref for ref in outputs(node) if function.dtype(ref) in (DType.VARIANT, DType.RESOURCE)]
         return [*made, *(ref for ref in node.inputs if function.dtype(ref) is DType.VARIANT)]
 
-    def _sharers(self, function: Function, ref: Ref) -> tuple[list[_Place], list[tuple[Function, Ref]]]:
+    def _sharers(self, function: Function, ref: Ref) -> tuple[list[Place], list[tuple[Function, Ref]]]:
         """The nodes that must be where this value is, and the names that it has in the functions next door."""
-        places: list[_Place] = []
+        places: list[Place] = []
         values: list[tuple[Function, Ref]] = []
         source, caller = function.by_name[ref.node], self._callers.get(function)
         if source.op != "_Arg":
-            places.append(_Place(function, source))
+            places.append(Place(function, source))
             if caller and ref in function.results:
                 places.append(caller)
         elif caller:
@@ -191,7 +172,7 @@ class _Marking:
             if inner and (user.op not in WHILE_OPS or passes_on(inner[1], index)):
                 values.extend((each, Ref(each.arguments[index].name)) for each in inner)
             else:
-                places.append(_Place(function, user))
+                places.append(Place(function, user))
         return places, values
 
     @staticmethod
@@ -201,51 +182,20 @@ class _Marking:
 
     def _keep_variables_coherent(self) -> None:
         """A core reads its variables before it starts and writes them when it ends, so neither side would see the
-        other's writes. The MLIR bridge keeps program order, and so does this, by using a variable from one side."""
-        accesses: dict[Ref, list[_Access]] = {}
-        self._find_accesses(self._cluster.function, {}, count(), None, accesses)
-        for uses in accesses.values():
+        other's writes. The MLIR bridge keeps program order, and so does this, by using a variable from one side.
+        A node that cannot move gets a stand-in from a later pass."""
+        for uses in variable_uses(self._cluster.function, self._graph, self._host.__contains__).values():
             if any(use.writes and use.place not in self._host for use in uses):
                 self._host.difference_update(use.place for use in uses if self._can_return_to_core(use.place))
             elif writes := [use.time for use in uses if use.writes]:
-                self._host.update(use.place for use in uses if use.time >= writes[0])
+                later = (use.place for use in uses if use.time >= writes[0])
+                self._host.update(filter(self._can_go_to_host, later))
 
-    def _can_return_to_core(self, place: _Place) -> bool:
+    def _can_return_to_core(self, place: Place) -> bool:
         node = place.node
         is_plain = first_argument(node, self._graph) is None and DType.VARIANT not in node.dtypes
-        return is_plain and not self._why_not_on_a_core(_Place(place.function, without_attrs(node, LABEL)))
+        return is_plain and not self._why_not_on_a_core(Place(place.function, without_attrs(node, LABEL)))
 
-    def _find_accesses(
-        self,
-        function: Function,
-        variables: dict[Ref, Ref],
-        clock: Iterator[int],
-        loop_time: int | None,
-        accesses: dict[Ref, list[_Access]],
-    ) -> None:
-        """`variables` has the cluster's argument that each resource argument of `function` stands for."""
-        if function is self._cluster.function:
-            variables = {Ref(n.name): Ref(n.name) for n in function.arguments if n.dtypes[0] is DType.RESOURCE}
-        for node in function.nodes:
-            place, time = _Place(function, node), next(clock) if loop_time is None else loop_time
-            inner = () if place in self._host else private_functions(node, self._graph)
-            for each in inner:
-                given = zip(each.arguments, node.inputs[first_argument(node, self._graph) :], strict=True)
-                passed = {Ref(parameter.name): variables[ref] for parameter, ref in given if ref in variables}
-                self._find_accesses(each, passed, clock, time if node.op in WHILE_OPS else loop_time, accesses)
-            for position, ref in enumerate(() if inner else node.inputs):
-                if ref in variables:
-                    use = _Access(place, time, self._writes(node, position))
-                    accesses.setdefault(variables[ref], []).append(use)
-
-    def _writes(self, node: Node, position: int) -> bool:
-        first = first_argument(node, self._graph)
-        if first is None:
-            return node.op.startswith(_VARIABLE_WRITES)
-        return any(
-            self._writes(user, index)
-            for function in called_functions(node, self._graph)
-            for user in function.nodes
-            for index, ref in enumerate(user.inputs)
-            if ref.node == function.arguments[position - first].name
-        )
+    def _can_go_to_host(self, place: Place) -> bool:
+        """Not if it would give other values there, or could not run."""
+        return not any(is_product(each.op) or each.op in CORE_ONLY for each in self._with_inner_nodes(place.node))

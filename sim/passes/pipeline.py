@@ -25,6 +25,7 @@ from tpusim.passes.replicate import replicate_host_nodes
 from tpusim.passes.rewrite import rewrite_clusters
 from tpusim.passes.shapes import infer_shapes
 from tpusim.passes.sharding import join_partitions
+from tpusim.passes.stand_ins import add_stand_ins
 
 Observer = Callable[[str, Graph], None]
 
@@ -69,6 +70,8 @@ def split_graph(graph: Graph, tpu: Slice, *, keys: str = "graph", observe: Obser
         raise CompileError(*problems)
     graph = run("infer_shapes", infer_shapes, graph)
     graph = run("extract_head_and_tail", extract_head_and_tail, graph)
+    if (changed := add_stand_ins(graph)) is not graph:
+        graph = _checked("add_stand_ins", graph, changed, observe)
     extract = extract_with_mlir_keys if keys == "mlir" else extract_outside_compilation
     graph = run("extract_outside_compilation", extract, graph)
     graph = run("replicate_host_nodes", partial(replicate_host_nodes, tpu=tpu), graph)

@@ -18,6 +18,7 @@ ORDINAL_PLACEHOLDER = "_TPUDeviceOrdinalPlaceholder"
 # Ours. On a function: it serves one call site, so a pass may edit it. On a host transfer: the logical core it serves.
 PRIVATE = "_xla_single_call_site"
 TRANSFER_CORE = "_xla_logical_core"
+STAND_IN = "_stands_in"  # Ours. On a VarHandleOp: a temporary variable, which a core may have too.
 
 PARTITIONED_INPUTS = ("TPUPartitionedInput", "TPUPartitionedInputV2")
 PARTITIONED_OUTPUTS = ("TPUPartitionedOutput", "TPUPartitionedOutputV2")
