@@ -52,7 +52,7 @@ def lowered(
         return private.optimization_barrier(*last.outputs, *values, tf.constant(0))
 
     with tf.init_scope(), tf.device(private.HOST), _default_precision():
-        private.register_functions(excerpt)
+        registered = private.register_functions(excerpt)
         handles = [_zeros_variable(each.type) for each in variables]
         try:
             function = tf.function(computation, input_signature=specs, jit_compile=True, autograph=False)
@@ -60,6 +60,7 @@ def lowered(
             data = function.experimental_get_compiler_ir(*specs)(stage=stage)
         except (ValueError, TypeError, tf.errors.OpError) as error:
             raise BuildError(f"TensorFlow cannot lower it: {brief(error)}") from None
+    del registered
     if any(sign in data for sign in _SIGNS_OF_DYNAMIC_SIZE[padded:]):
         raise DynamicSize
     try:

@@ -28,6 +28,7 @@ _TAKE_FROM_STAGE = {
     **dict.fromkeys(("MapPeek", "MapUnstage", "MapUnstageNoKey"), "MapSize"),
     **dict.fromkeys(("OrderedMapPeek", "OrderedMapUnstage", "OrderedMapUnstageNoKey"), "OrderedMapSize"),
 }
+_HANDLES = frozenset({DType.RESOURCE, DType.VARIANT})
 _TAKE_FROM_QUEUE = ("QueueDequeueV2", "QueueDequeueManyV2", "QueueDequeueUpToV2")
 
 
@@ -67,8 +68,8 @@ class Kernels:
     def kernel(self, node: Node, graph: Graph, dtypes: Sequence[DType]) -> Callable[[Values], Values]:
         """`dtypes` are those of the inputs."""
         node, functions = with_library(node, graph)
-        private.register_functions(serialize_graph(Graph((), functions)))
-        return partial(self._run, node, tuple(self._attrs(node, node.op)), dtypes)
+        registered = private.register_functions(serialize_graph(Graph((), functions)))
+        return partial(self._run, node, tuple(self._attrs(node, node.op)), dtypes, registered)
 
     def readiness(self, node: Node) -> Callable[[Values], bool] | None:
         """For an op that waits for data: whether it could run now, on these inputs."""
@@ -93,10 +94,19 @@ class Kernels:
             attrs.update(seed=self._seed, seed2=1 + xxhash.xxh32_intdigest(node.name.encode()))
         return attrs
 
-    def _run(self, node: Node, attrs: tuple[Any, ...], dtypes: Sequence[DType], inputs: Values) -> Values:
+    def _run(
+        self, node: Node, attrs: tuple[Any, ...], dtypes: Sequence[DType], registered: object, inputs: Values
+    ) -> Values:
+        """`registered` keeps the node's functions in TensorFlow's library."""
         ours = {value: self._twin(value) for value in inputs if type(value) is Variable}
         if ours:
             inputs = [ours[value] if type(value) is Variable else value for value in inputs]
+        if not _HANDLES.isdisjoint(node.dtypes):  # What it makes, such as a dataset, may keep the variables.
+            for resource in (value for value in inputs if isinstance(value, Resource)):
+                resource.lend_for_good()
+        if not _HANDLES.isdisjoint(dtypes):
+            kept = [variable for variable, twin in self._twins.items() if twin.borrowers and variable not in ours]
+            ours.update((variable, self._twin(variable)) for variable in kept)
         try:
             outputs = private.execute(node.op, attrs, list(map(tensorflow_value, inputs, dtypes)), len(node.dtypes))
         except tf.errors.OpError as error:

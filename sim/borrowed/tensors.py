@@ -1,6 +1,7 @@
 """The host's values as TensorFlow's tensors, and back. A variant stays a tensor, which only TensorFlow looks into."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,19 +34,27 @@ class Resource(Variable):
     """
 
     def __init__(self, handle: Callable[[], Tensor], heap: Heap) -> None:
-        self.name = private.resource_name(handle())
-        self.is_always_lent = False  # TensorFlow may use it at any time, as an input pipeline does.
+        self.borrowers = 0  # While it has any, TensorFlow may use it at any time, as an input pipeline does.
         self._handle = handle
         self._heap = heap
-        self._spec = private.variable_spec(handle())
         self._mirror: Mirror | None = None
         self._is_lent = True
         self._is_ahead = False
 
+    @cached_property
+    def name(self) -> str:  # type: ignore[override]
+        """A handle is named only after its first use."""
+        return private.resource_name(self._handle())
+
+    @cached_property
+    def spec(self) -> Any:
+        """The variable's TensorSpec, or None for any other resource."""
+        return private.describe_handle(self._handle()).variable
+
     @property
     def mirror(self) -> Mirror | None:
         if self._is_lent:
-            self._is_lent = self.is_always_lent
+            self._is_lent = self.borrowers > 0
             value = self._read()
             if value is None or not self._holds(value):
                 self._mirror = None if value is None else Mirror.of(value)
@@ -54,7 +63,7 @@ class Resource(Variable):
     @mirror.setter
     def mirror(self, mirror: Mirror | None) -> None:
         self._mirror, self._is_ahead, self._is_lent = mirror, True, False
-        if self.is_always_lent or mirror is None:
+        if self.borrowers or mirror is None:
             self.lend()
 
     @property
@@ -74,13 +83,17 @@ class Resource(Variable):
         self._is_ahead, self._is_lent = False, True
         return handle
 
+    def lend_for_good(self) -> None:
+        self.borrowers += 1
+        self.lend()
+
     def _dtype(self, type_: ArrayType) -> DType:
-        return DType.of(type_.dtype) if self._spec is None else DType(self._spec.dtype.as_datatype_enum)
+        return DType.of(type_.dtype) if self.spec is None else DType(self.spec.dtype.as_datatype_enum)
 
     def _read(self) -> Array | None:
-        if self._spec is None and self._mirror is None:
+        if self.spec is None and self._mirror is None:
             return None
-        dtype = self._dtype(self._mirror.type) if self._mirror else DType(self._spec.dtype.as_datatype_enum)
+        dtype = self._dtype(self._mirror.type) if self._mirror else DType(self.spec.dtype.as_datatype_enum)
         try:
             return array_of(private.execute("ReadVariableOp", ("dtype", dtype.value), [self._handle()], 1)[0], dtype)
         except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
@@ -95,7 +108,9 @@ class Resource(Variable):
 
 def host_value(tensor: Tensor, dtype: DType, heap: Heap) -> Any:
     if dtype is DType.RESOURCE:
-        return Resource(lambda: tensor, heap)
+        resource = Resource(lambda: tensor, heap)
+        resource.lend_for_good()  # The kernel that gave it may have kept it.
+        return resource
     return tensor if dtype is DType.VARIANT else array_of(tensor, dtype)
 
 

@@ -22,7 +22,7 @@ from tpusim.host.dataflow import DEAD, Schedule, Values, needed_nodes
 from tpusim.host.detours import detour_costs
 from tpusim.host.idle_senders import idle_senders
 from tpusim.host.interpreter import Callbacks, Interpreter
-from tpusim.jit.pipeline import Step, cluster_step
+from tpusim.jit.pipeline import Step, cluster_step, place_step
 from tpusim.lowering.ops.communication import NEEDS_STATIC_SHAPE
 from tpusim.passes.approximations import approximations
 from tpusim.passes.mirror import unportable_mirrors
@@ -180,8 +180,9 @@ class GraphProgram:
             problem = "runs only on a TPU core, and is in no cluster.\n  fix: call it inside a replicated step."
             raise CompileError(*(f"{node.origin} {problem}" for node in strays))
         session, step = self._session, Step(self._graph, nodes, feeds, fetches)
+        placed = place_step(step, session.tpu, observe=session.dumper.write_graph)
         clustered = cluster_step(
-            step, auto=self._auto_cluster, observe=session.dumper.write_graph, note=session.machine.ledger.note
+            placed, auto=self._auto_cluster, observe=session.dumper.write_graph, note=session.machine.ledger.note
         )
         if clustered is not step:
             session.dumper.write_split(clustered.graph)

@@ -18,6 +18,7 @@ from tpusim.graph.dtypes import DType
 from tpusim.graph.ir import Function, Graph, Node
 from tpusim.graph.verify import function_type
 from tpusim.jit.profile import Profile, megamorphic
+from tpusim.jit.vocabulary import CORE
 from tpusim.lowering.function import Argument, Lowered, constant_arguments, lower_function
 from tpusim.lowering.precision import at_full_precision
 from tpusim.recompilation import Signature, recompilation
@@ -59,7 +60,7 @@ def find_cluster(node: Node, graph: Graph) -> Cluster | None:
         return Cluster(place, function, grid, attrs["cores"], by_replica, constants, sizes)
     if node.attrs.get("_XlaMustCompile") and (called := callee(node, graph)):
         everything = (tuple(range(len(node.inputs))),)
-        return Cluster(str(node.origin), called, Grid(), (0,), everything, constant_arguments(graph, called))
+        return Cluster(str(node.origin), called, Grid(), _own_core(node), everything, constant_arguments(graph, called))
     return None
 
 
@@ -73,7 +74,11 @@ def _launched(node: Node, graph: Graph) -> Cluster:
         raise InputError(f"{node.origin} does not have the types of the function '{name}' that it runs.")
     constants = frozenset(attrs["constants"] if node.op == "XlaLaunchV2" else range(len(attrs["Tconstants"])))
     everything, is_lazy = (tuple(range(len(takes))),), not attrs.get("must_compile", True)
-    return Cluster(str(node.origin), function, Grid(), (0,), everything, constants, is_lazy=is_lazy)
+    return Cluster(str(node.origin), function, Grid(), _own_core(node), everything, constants, is_lazy=is_lazy)
+
+
+def _own_core(node: Node) -> tuple[int]:
+    return (node.attrs.get(CORE, 0),)
 
 
 def _size_arguments(function: Function) -> frozenset[int]:

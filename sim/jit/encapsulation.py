@@ -23,7 +23,7 @@ from tpusim.passes.edit import Library, Names, Rewiring, argument, argument_name
 COMPILE_ID = "_xla_compile_id"
 
 
-class _Outlined(NamedTuple):
+class Outlined(NamedTuple):
     """The function takes constants, then other tensors, then resources."""
 
     function: Function
@@ -32,21 +32,21 @@ class _Outlined(NamedTuple):
 
 
 # The op and attributes of the node that runs a function.
-_Caller = Callable[[_Outlined], tuple[str, Mapping[str, Any]]]
+_Caller = Callable[[Outlined], tuple[str, Mapping[str, Any]]]
 
 
 def encapsulate_clusters(graph: Graph) -> Graph:
-    def call(outlined: _Outlined) -> tuple[str, Mapping[str, Any]]:
+    def call(outlined: Outlined) -> tuple[str, Mapping[str, Any]]:
         counts = {CONSTANT_COUNT: outlined.constants, RESOURCE_COUNT: outlined.resources}
         return outlined.function.name, {COMPILED_KERNEL: True, **counts}
 
-    return map_host_bodies(graph, lambda body, library: _encapsulate(body, library, CLUSTER, call))
+    return map_host_bodies(graph, lambda body, library: encapsulate_groups(body, library, CLUSTER, call))
 
 
 def launch_compile_ids(graph: Graph) -> Graph:
     """Each group that `xla.compile` tagged becomes an XlaLaunch, which has no constants."""
 
-    def launch(outlined: _Outlined) -> tuple[str, Mapping[str, Any]]:
+    def launch(outlined: Outlined) -> tuple[str, Mapping[str, Any]]:
         takes, gives = function_type(outlined.function)
         types = {"Tconstants": (), "Targs": takes[: len(takes) - outlined.resources], "Tresults": gives}
         return "XlaLaunch", {**types, "Nresources": outlined.resources, "function": FunctionRef(outlined.function.name)}
@@ -62,14 +62,15 @@ def launch_compile_ids(graph: Graph) -> Graph:
         ]:
             raise CompileError(*problems)
         nodes = (replace(node, op="Identity") if node.op == "XlaClusterOutput" else node for node in body.nodes)
-        return _encapsulate(replace(body, nodes=tuple(nodes)), library, COMPILE_ID, launch)
+        return encapsulate_groups(replace(body, nodes=tuple(nodes)), library, COMPILE_ID, launch)
 
     if not any(COMPILE_ID in node.attrs for body in (graph, *graph.functions.values()) for node in body.nodes):
         return graph
     return map_host_bodies(graph, in_body)
 
 
-def _encapsulate(body: Body, library: Library, mark: str, caller: _Caller) -> Body:
+def encapsulate_groups(body: Body, library: Library, mark: str, caller: _Caller) -> Body:
+    """Nodes that share a value of the attribute `mark` are a group."""
     groups: dict[str, list[Node]] = {}
     for node in body.nodes:
         groups.setdefault(node.text(mark), []).append(node)
@@ -94,7 +95,7 @@ def _encapsulate(body: Body, library: Library, mark: str, caller: _Caller) -> Bo
             )
         order = sorted(range(len(sources)), key=lambda index: (index not in constants, index in resources))
         function = library.add(with_arguments(function, [function.arguments[index] for index in order]))
-        op, attrs = caller(_Outlined(function, len(constants), len(resources)))
+        op, attrs = caller(Outlined(function, len(constants), len(resources)))
         inside = {node.name for node in members}
         call = Node(
             names.fresh(group),

@@ -6,12 +6,14 @@ from functools import partial
 from typing import NamedTuple
 
 from tpusim.channels.faults import Finding
+from tpusim.devices.hardware.slices import Slice
 from tpusim.graph.ir import Graph, Node, Ref
 from tpusim.graph.ops import make_node
 from tpusim.jit.building import build_xla_ops
 from tpusim.jit.declustering import decluster
 from tpusim.jit.encapsulation import encapsulate_clusters
 from tpusim.jit.marking import mark_clusters
+from tpusim.jit.placing import device_of, is_work_for_a_tpu, place_on_cores
 from tpusim.jit.preparing import clone_constants, scope_stages
 from tpusim.jit.vocabulary import ALREADY_CLUSTERED, CLUSTER, COMPILE, COMPILED_KERNEL, flag, host_functions
 from tpusim.passes.edit import Names, Rewiring, drop_unused_functions
@@ -33,6 +35,16 @@ class Step(NamedTuple):
     fetches: Sequence[Ref]
 
 
+def place_step(step: Step, tpu: Slice, *, observe: Callable[[str, Graph], None] | None = None) -> Step:
+    """The step itself if none of its nodes is placed on a TPU."""
+    if not any(is_work_for_a_tpu(node.op, device_of(node)) for node in _host_nodes(step)):
+        return step
+    graph, feeds, fetches = _standalone(step)
+    if (placed := place_on_cores(graph, tpu)) is graph:
+        return step
+    return _as_step(run_pass("place_on_cores", lambda _: placed, graph, observe), feeds, fetches)
+
+
 def cluster_step(
     step: Step,
     *,
@@ -41,7 +53,7 @@ def cluster_step(
     note: Callable[[Finding], None] = lambda finding: None,
 ) -> Step:
     """The step itself if there is nothing to cluster. Feeds and fetches keep their order, but not their names."""
-    nodes = [*step.nodes, *(node for function in host_functions(step.nodes, step.graph) for node in function.nodes)]
+    nodes = _host_nodes(step)
     is_marked = any(ALREADY_CLUSTERED in node.attrs or CLUSTER in node.attrs for node in nodes)
     is_marked = is_marked or any(node.attrs.get(COMPILED_KERNEL) for node in nodes)
     ops = {node.op for node in nodes}
@@ -60,6 +72,15 @@ def cluster_step(
         graph = run("mark_clusters", partial(mark_clusters, auto=auto), graph)
     for each in (decluster, encapsulate_clusters, build_xla_ops):
         graph = run(each.__name__, each, graph)
+    return _as_step(graph, feeds, fetches)
+
+
+def _host_nodes(step: Step) -> list[Node]:
+    return [*step.nodes, *(node for function in host_functions(step.nodes, step.graph) for node in function.nodes)]
+
+
+def _as_step(graph: Graph, feeds: Sequence[str], fetches: Sequence[str]) -> Step:
+    """The inverse of `_standalone`."""
     ends = {*feeds, *fetches}
     results = [graph.by_name[name].inputs[0] for name in fetches]
     return Step(graph, [node for node in graph.nodes if node.name not in ends], list(map(Ref, feeds)), results)

@@ -18,6 +18,7 @@ INTERNAL_SCOPE = "_XlaInternalScope"
 COMPILED_KERNEL = "_XlaCompiledKernel"
 CONSTANT_COUNT = "_XlaNumConstantArgs"
 RESOURCE_COUNT = "_XlaNumResourceArgs"
+CORE = "_tpusim_core"  # Ours. On a launch: the id of its device, if that is not 0.
 
 SHAPE_CONSUMERS = frozenset({"Rank", "Shape", "Size"})
 

@@ -1,14 +1,15 @@
-"""Every private name of TensorFlow's that tpusim relies on."""
+"""Every private name of TensorFlow's that tpusim relies on is in this package."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial, reduce
+from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
-from unittest.mock import patch
 
 import tensorflow as tf
 
+from tpusim.borrowed.patching import wrapping
 from tpusim.devices.faults import InputError
 from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.graph.sources import LIBRARY_FILE
@@ -23,26 +24,25 @@ if ".".join(tf.__version__.split(".")[:2]) not in TESTED_VERSIONS:
 
 # ruff: noqa: E402
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.core.framework import resource_handle_pb2, tensor_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import session
-from tensorflow.python.data.ops import dataset_ops, multi_device_iterator_ops, structured_function
-from tensorflow.python.distribute import tpu_strategy
-from tensorflow.python.distribute.cluster_resolver.tpu.tpu_cluster_resolver import TPUClusterResolver
-from tensorflow.python.eager import context, record
+from tensorflow.python.data.ops import dataset_ops
+from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import tracing_compilation
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.framework import kernels, op_def_registry, ops
-from tensorflow.python.ops import handle_data_util, resource_variable_ops
+from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import loader_impl
-from tensorflow.python.tpu import tpu, tpu_replication, tpu_strategy_util
+from tensorflow.python.tpu import tpu
 from tensorflow.python.util import tf_stack
 
 Tensor: TypeAlias = Any
 Compiled: TypeAlias = Any  # A traced function, as TensorFlow's runtime knows it.
-Runner: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 optimization_barrier = xla.optimization_barrier
+_execute_unwatched = pywrap_tfe.TFE_Py_Execute  # The front end watches the script's ops, and not ours.
 
 
 def use_one_thread_per_op() -> None:
@@ -71,7 +71,7 @@ def execute(op: str, attrs: tuple[Any, ...], inputs: Sequence[Tensor], count: in
     runtime = context.context()
     runtime.ensure_initialized()
     try:
-        return pywrap_tfe.TFE_Py_Execute(runtime._handle, HOST, op, list(inputs), attrs, count) or ()
+        return _execute_unwatched(runtime._handle, HOST, op, list(inputs), attrs, count) or ()
     except ops.core._NotOkStatusException as status:
         raise ops.core._status_to_exception(status) from None
 
@@ -86,12 +86,31 @@ def tensor_contents(tensor: Tensor) -> Any:
     return tensor._numpy()
 
 
-def variable_spec(handle: Tensor) -> Any:
-    """The TensorSpec of the variable behind a handle, or None for any other resource."""
-    described = list(handle._handle_data.shape_and_type) if handle._handle_data else []
-    if len(described) != 1 or described[0].dtype == tf.variant.as_datatype_enum:
-        return None
-    return tf.TensorSpec(described[0].shape, described[0].dtype)
+class Handle(NamedTuple):
+    identity: bytes  # The same for every tensor that is a handle to one resource.
+    is_named: bool
+    variable: Any  # Its TensorSpec, or None for any other resource.
+
+
+def describe_handle(handle: Tensor) -> Handle:
+    serialized = execute("SerializeTensor", ("T", tf.resource.as_datatype_enum), [handle], 1)[0].numpy()
+    if handle.shape.rank:
+        return Handle(serialized, False, None)
+    content = tensor_pb2.TensorProto.FromString(serialized).tensor_content
+    start = next(index for index, byte in enumerate(content, 1) if byte < 0x80)  # After its length, a varint.
+    proto = resource_handle_pb2.ResourceHandleProto.FromString(content[start:])
+    specs = [tf.TensorSpec(each.shape, each.dtype) for each in proto.dtypes_and_shapes]
+    is_variable = len(specs) == 1 and specs[0].dtype != tf.variant
+    return Handle(serialized, proto.container != "Anonymous", specs[0] if is_variable else None)
+
+
+def tensor_number(tensor: Tensor) -> int:
+    """Eager tensors are numbered in the order in which they are made."""
+    return int(tensor._id)
+
+
+def next_tensor_number() -> int:
+    return int(ops.uid())
 
 
 def resource_name(handle: Tensor) -> str:
@@ -104,10 +123,27 @@ def new_variable(type_: ArrayType) -> Tensor:
     return resource_variable_ops.eager_safe_variable_handle(like, type_.shape, None, "variable", graph_mode=False)
 
 
-def register_functions(graph_def: bytes) -> None:
+class _Registered:
+    """A function in TensorFlow's library, for as long as this object lives."""
+
+    def __init__(self, definition: Any) -> None:
+        runtime = context.context()
+        runtime.add_function_def(definition)
+        weakref.finalize(self, runtime.remove_function, definition.signature.name).atexit = False
+
+
+_REGISTERED: weakref.WeakValueDictionary[str, _Registered] = weakref.WeakValueDictionary()
+
+
+def register_functions(graph_def: bytes) -> list[object]:
+    """They stay registered, constants included, while the result is held."""
+    held: list[object] = []
     for definition in tf.compat.v1.GraphDef.FromString(graph_def).library.function:
-        if not context.context().has_function(definition.signature.name):
-            context.context().add_function_def(definition)
+        name = definition.signature.name
+        if (registered := _REGISTERED.get(name)) is None and not context.context().has_function(name):
+            registered = _REGISTERED[name] = _Registered(definition)
+        held.append(registered)
+    return held
 
 
 def takes_references(op: str) -> bool:
@@ -172,53 +208,6 @@ def traces(function: Compiled) -> list[Traced]:
     ]
 
 
-def _wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
-    """While entered, `owner.name` is `wrapper`, which is given the original before the caller's arguments."""
-    call = partial(wrapper, getattr(owner, name))
-    return patch.object(owner, name, lambda *args, **kwargs: call(*args, **kwargs))
-
-
-def intercepting_calls(choose: Callable[[Compiled, Sequence[Tensor]], Runner | None]) -> Any:
-    """`choose` sees each eager call of a traced function, and may return what runs in TensorFlow's place."""
-
-    def call_flat(original: Callable[..., Any], function: Compiled, *inputs: Tensor) -> Any:
-        if not (context.executing_eagerly() and (runner := choose(function, inputs))):
-            return original(function, *inputs)
-        with record.stop_recording():
-            outputs = list(runner(list(map(tf.convert_to_tensor, inputs))))
-        for output, declared in zip(outputs, function.function_type.flat_outputs, strict=True):
-            if declared.dtype._handle_data:
-                handle_data_util.set_handle_data(output, declared.dtype._handle_data.shape_inference)
-        return outputs or None
-
-    return _wrapping(AtomicFunction, "call_flat", call_flat)
-
-
-@contextmanager
-def watching_variables(
-    on_use: Callable[[Tensor], None], on_dataset_capture: Callable[[Tensor], None]
-) -> Iterator[None]:
-    """`on_use` is given a variable's handle just before TensorFlow's Python code gets it."""
-
-    def get_handle(variable: Any) -> Tensor:
-        if "_handle" not in variable.__dict__:
-            raise AttributeError("_handle")
-        on_use(handle := variable.__dict__["_handle"])
-        return handle
-
-    def trace_for_dataset(original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        original(wrapper, *args, **kwargs)
-        for captured in getattr(wrapper.function, "captured_inputs", ()):
-            on_dataset_capture(captured)
-
-    handle = property(get_handle, lambda variable, handle: variable.__dict__.update(_handle=handle))
-    with (
-        patch.object(resource_variable_ops.BaseResourceVariable, "_handle", handle, create=True),
-        _wrapping(structured_function.StructuredFunctionWrapper, "__init__", trace_for_dataset),
-    ):
-        yield
-
-
 def watching_clusters(on_cluster: Callable[[Any], None]) -> Any:
     """`on_cluster` is given the first replica's inputs as each cluster is traced, by the names that the user knows."""
 
@@ -228,7 +217,7 @@ def watching_clusters(on_cluster: Callable[[Any], None]) -> Any:
             on_cluster({"args": inputs[0][1], "kwargs": inputs[0][2]} if is_from_strategy else {"inputs": inputs[0]})
         return original(computation, inputs, *args, **kwargs)
 
-    return _wrapping(tpu, "split_compile_and_replicate", replicate)
+    return wrapping(tpu, "split_compile_and_replicate", replicate)
 
 
 def watching_traces(on_trace: Callable[[Any, Any], None]) -> Any:
@@ -239,7 +228,7 @@ def watching_traces(on_trace: Callable[[Any, Any], None]) -> Any:
             on_trace(options.function_captures, graph)
         return original(function_type, type_context, graph, options)
 
-    return _wrapping(tracing_compilation, "_create_concrete_function", create)
+    return wrapping(tracing_compilation, "_create_concrete_function", create)
 
 
 def relaxing_mixed_shapes(on_relax: Callable[[], None]) -> Any:
@@ -254,37 +243,7 @@ def relaxing_mixed_shapes(on_relax: Callable[[], None]) -> Any:
         common = [reduce(tf.TensorShape.most_specific_compatible_shape, each) for each in shapes]
         return original([list(map(tf.compat.v1.placeholder_with_default, each, common)) for each in inputs], *args)
 
-    return _wrapping(tpu, "_pad_all_input", pad)
-
-
-@contextmanager
-def mapping_devices(local: Callable[[str], str], unmapped_ops: frozenset[str]) -> Iterator[None]:
-    """Whatever TensorFlow places on a device goes to `local(device)` instead."""
-
-    def eager_scope(original: Callable[..., Any], runtime: Any, name: Any) -> Any:
-        return original(runtime, name if name is None else local(device_name(name)))
-
-    def place(original: Callable[..., None], graph: Any, op: Any) -> None:
-        original(graph, op)
-        if op.device and op.type not in unmapped_ops and local(op.device) != op.device:
-            op._set_device(local(op.device))
-
-    def new_iterator(original: Callable[..., None], *args: Any, source_device: str = "/cpu:0", **kwargs: Any) -> None:
-        original(*args, source_device=local(source_device), **kwargs)
-
-    # A packed handle has one part for each device, and here all replicas' variables are on one.
-    never_packed = property(lambda strategy: False, lambda strategy, value: None)
-    with ExitStack() as stack:
-        stack.enter_context(_wrapping(context.Context, "device", eager_scope))
-        stack.enter_context(_wrapping(ops.Graph, "_apply_device_functions", place))
-        stack.enter_context(_wrapping(multi_device_iterator_ops.OwnedMultiDeviceIterator, "__init__", new_iterator))
-        # Nor can a replica's variable be found by its device. A strategy lists them in the order of its replicas.
-        stack.enter_context(patch.object(tpu_replication, "_enclosing_tpu_device_assignment", lambda: None))
-        for strategy in (tpu_strategy.TPUStrategyV2, tpu_strategy.TPUStrategy, tpu_strategy.TPUStrategyV1):
-            stack.enter_context(
-                patch.object(strategy, "_enable_packed_variable_in_eager_mode", never_packed, create=True)
-            )
-        yield
+    return wrapping(tpu, "_pad_all_input", pad)
 
 
 @contextmanager
@@ -300,7 +259,7 @@ def without_autotuning() -> Iterator[None]:
         return original(*args).with_options(options)
 
     # Every dataset passes through _apply_debug_options just before it gets an iterator.
-    with _wrapping(dataset_ops.DatasetV2, "_apply_debug_options", untuned):
+    with wrapping(dataset_ops.DatasetV2, "_apply_debug_options", untuned):
         yield
 
 
@@ -311,50 +270,4 @@ def watching_sessions(on_run: Callable[[Any], None]) -> Any:
         on_run(runner.graph)
         return original(runner, *args, **kwargs)
 
-    return _wrapping(session.BaseSession, "run", run)
-
-
-def device_name(device: Any) -> str:
-    if isinstance(device, tf.config.LogicalDevice):
-        return str(device.name)
-    return str(device.to_string()) if isinstance(device, tf.DeviceSpec) else device
-
-
-@contextmanager
-def standing_in_for_system(metadata: Any, topology: Any) -> Iterator[None]:
-    """TPUClusterResolver's own constructor, which asks a cloud's metadata server, is replaced under all its names.
-
-    Every resolver is then a local one, as on a TPU VM, and there is no cluster to connect to.
-    """
-
-    def construct(resolver: Any, tpu: Any = None, zone: Any = None, project: Any = None, *_: Any, **__: Any) -> None:
-        resolver._tpu, resolver._tpu_topology, resolver._cloud_tpu_client = "local", None, None
-        resolver._coordinator_name = resolver._coordinator_address = None
-        resolver.task_type, resolver.task_id = "worker", 0
-
-    def initialize(resolver: Any, resolver_class: type) -> Any:
-        if resolver is not None:
-            resolver.set_tpu_topology(topology.serialized())
-        return topology
-
-    def with_tpus(make: Callable[[str], Any]) -> Callable[..., list[Any]]:
-        def list_devices(original: Callable[..., list[Any]], runtime: Any, device_type: str | None = None) -> list[Any]:
-            tpus = [make(each.name) for each in metadata.devices if each.device_type == "TPU"]
-            return original(runtime, device_type) + (tpus if device_type in (None, "TPU") else [])
-
-        return lambda original, *args, **kwargs: [each for each in list_devices(original, *args, **kwargs) if each]
-
-    def physical(name: str) -> Any:
-        spec = tf.DeviceSpec.from_string(name)
-        return None if spec.task else tf.config.PhysicalDevice(f"/physical_device:TPU:{spec.device_index}", "TPU")
-
-    logical = partial(tf.config.LogicalDevice, device_type="TPU")
-    with (
-        patch.multiple(TPUClusterResolver, __init__=construct, get_tpu_system_metadata=lambda resolver: metadata),
-        patch.multiple(
-            tpu_strategy_util, initialize_tpu_system_impl=initialize, shutdown_tpu_system_impl=lambda *_: None
-        ),
-        _wrapping(context.Context, "list_logical_devices", with_tpus(logical)),
-        _wrapping(context.Context, "list_physical_devices", with_tpus(physical)),
-    ):
-        yield
+    return wrapping(session.BaseSession, "run", run)

@@ -1,11 +1,12 @@
 """Unmodified TensorFlow programs on the simulated slice. Importing this package imports TensorFlow."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from tpusim.borrowed import private
 from tpusim.borrowed.kernels import Kernels
+from tpusim.borrowed.private import eager
 from tpusim.channels.faults import Finding
 from tpusim.frontends.tensorflow.calls import Calls
 from tpusim.frontends.tensorflow.placement import Placement
@@ -24,16 +25,19 @@ def attach(session: Session, *, every_function: bool = False) -> Iterator[None]:
     resources, placement = Resources(session.machine.heap), Placement(session)
     calls = Calls(session, resources, placement, every_function)
     with (
+        ExitStack() as at_exit,
         private.seeded(session.settings.seed),
         standing_in(session.tpu),
         placement.installed(),
         private.without_autotuning(),
-        resources.installed(),
         private.watching_clusters(calls.strings.note),
         private.watching_traces(calls.retraces.note),
         private.relaxing_mixed_shapes(partial(_note_mixed_shapes, session)),
-        private.intercepting_calls(calls.choose),
+        calls.callbacks.installed(),
+        eager.intercepting_calls(calls.choose),
+        eager.intercepting_ops(resources.use, calls.needs_a_core),
     ):
+        at_exit.callback(resources.give_back)
         yield
 
 

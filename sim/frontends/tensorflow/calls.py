@@ -1,15 +1,16 @@
-"""Running the script's functions that hold a TPU cluster."""
+"""Running the script's functions that hold a TPU cluster, or that it places on a TPU."""
 
 import threading
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
 from tpusim.borrowed import private
-from tpusim.borrowed.private import Compiled, Runner, Tensor, calling_line
+from tpusim.borrowed.private import Compiled, Tensor, calling_line
+from tpusim.borrowed.private.eager import Callbacks, Runner
 from tpusim.borrowed.tensors import Resource, host_value, tensorflow_value, twin_of
 from tpusim.channels.faults import Fault, Finding
 from tpusim.devices.faults import CompileError, RuntimeFault
@@ -17,15 +18,33 @@ from tpusim.frontends.graphs import GraphProgram
 from tpusim.frontends.tensorflow.errors import catchable
 from tpusim.frontends.tensorflow.graphs import ClusterNames, calling, read_functions
 from tpusim.frontends.tensorflow.placement import Placement
-from tpusim.frontends.tensorflow.resources import Resources
+from tpusim.frontends.tensorflow.resources import Resources, makes_a_dataset
 from tpusim.frontends.tensorflow.retraces import Retraces
 from tpusim.frontends.tensorflow.string_inputs import StringInputs
 from tpusim.graph.dtypes import DType
 from tpusim.graph.ir import Graph, Ref
 from tpusim.host.transfers import TRANSFER_OPS
+from tpusim.jit.placing import CHOSEN_DEVICE, device_of, is_work_for_a_tpu, without_a_kernel
+from tpusim.lowering.precision import is_product
 from tpusim.session import Session
 
 _NEED_THE_SLICE = frozenset({"TPUReplicateMetadata", *TRANSFER_OPS})
+
+
+class _Contents(NamedTuple):
+    """What a function and its callees hold."""
+
+    needs_slice: bool
+    has_placed_work: bool
+    makes_a_dataset: bool
+
+    @staticmethod
+    def of(function: Compiled) -> "_Contents":
+        nodes = [node for definition in private.definitions(function) for node in definition.node_def]
+        ops = {node.op for node in nodes}
+        devices = (node.attr[CHOSEN_DEVICE].s.decode() if CHOSEN_DEVICE in node.attr else node.device for node in nodes)
+        is_placed = any(map(is_work_for_a_tpu, (node.op for node in nodes), devices))
+        return _Contents(not _NEED_THE_SLICE.isdisjoint(ops), is_placed, any(map(makes_a_dataset, ops)))
 
 
 class _Program:
@@ -48,30 +67,53 @@ class Calls:
     def __init__(self, session: Session, resources: Resources, placement: Placement, every_function: bool) -> None:
         self.strings = StringInputs()
         self.retraces = Retraces()
+        self.callbacks = Callbacks()
         self._session = session
         self._resources = resources
         self._placement = placement
         self._every_function = every_function
-        self._needs_slice: WeakKeyDictionary[Compiled, bool] = WeakKeyDictionary()
-        self._programs: WeakKeyDictionary[Compiled, dict[bool, _Program]] = WeakKeyDictionary()
+        self._contents: WeakKeyDictionary[Compiled, _Contents] = WeakKeyDictionary()
+        self._programs: WeakKeyDictionary[Compiled, dict[str, _Program]] = WeakKeyDictionary()
         self._clusters = ClusterNames()
         self._turn = threading.RLock()  # The machine runs one task at a time.
         self._is_running = False
 
     def choose(self, function: Compiled, inputs: Sequence[Tensor]) -> Runner | None:
         """What runs this call, or None to leave it to TensorFlow."""
-        if function not in self._needs_slice:
-            ops = {node.op for definition in private.definitions(function) for node in definition.node_def}
-            self._needs_slice[function] = not _NEED_THE_SLICE.isdisjoint(ops)
-        if self._needs_slice[function]:
-            return partial(self._call, function, False)
-        if not self._is_running and (self._every_function or self._placement.is_on_tpu):
-            return partial(self._call, function, self._placement.is_on_tpu)
-        for tensor in inputs:
-            self._resources.lend(tensor)
+        if (contents := self._contents.get(function)) is None:
+            contents = self._contents[function] = _Contents.of(function)
+        if contents.needs_slice:
+            return partial(self._call, function, "")
+        tpu = self._placement.tpu
+        if tpu or contents.has_placed_work or self._every_function:
+            return partial(self._call_if_free if self.callbacks.is_inside else self._call, function, tpu)
+        if contents.makes_a_dataset:
+            self._resources.lend_for_good(inputs)
         return None
 
-    def _call(self, function: Compiled, must_compile: bool, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def needs_a_core(self, op: str) -> bool:
+        """Whether this eager op would give other values on the CPU than where the script has put it."""
+        return bool(self._placement.tpu) and is_product(op)
+
+    def _call_if_free(self, function: Compiled, tpu: str, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """Another thread of the script waits its turn. Code that a kernel calls cannot, since a step may need it."""
+        if self._turn.acquire(blocking=False):
+            try:
+                if not self._is_running:
+                    return self._call(function, tpu, inputs)
+            finally:
+                self._turn.release()
+        if tpu or self._contents[function].has_placed_work:
+            message = (
+                f"Work for a TPU ({calling_line()}) came from a py_function or an input pipeline while a step was "
+                "running. It ran on the CPU, so it was not timed, checked or rounded as on a TPU.\n"
+                "  fix: do it in the step, or after the step has returned."
+            )
+            self._session.machine.ledger.note(Finding("not_simulated", message))
+        return None
+
+    def _call(self, function: Compiled, tpu: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """If `tpu` names a device, the function is compiled whole for it."""
         with self._turn:
             if self._is_running:
                 raise RuntimeFault(
@@ -80,24 +122,26 @@ class Calls:
                 )
             self._is_running = True
             try:
-                return self._run(self._program(function, must_compile, inputs), inputs)
+                return self._run(self._program(function, tpu, inputs), inputs)
             except Fault as fault:
                 raise self._for_script(fault, function) from None
             finally:
                 self._is_running = False
 
-    def _program(self, function: Compiled, must_compile: bool, inputs: Sequence[Tensor]) -> _Program:
+    def _program(self, function: Compiled, tpu: str, inputs: Sequence[Tensor]) -> _Program:
         programs = self._programs.setdefault(function, {})
-        if must_compile not in programs:
+        if tpu not in programs:
             traces = private.traces(function)
             library, entry = read_functions(traces, self._clusters, keep_must_compile=self._every_function)
-            variables = [private.variable_spec(each) if each.dtype == tf.resource else None for each in inputs]
-            graph = calling(library, entry, variables, must_compile=must_compile)
-            programs[must_compile] = _Program(self._session, graph)
+            variables = [self._resources.find(each).spec if each.dtype == tf.resource else None for each in inputs]
+            graph = calling(library, entry, variables, tpu=tpu)
+            if not (tpu or tf.config.get_soft_device_placement()):
+                _refuse_ops_without_a_kernel(graph)
+            programs[tpu] = _Program(self._session, graph)
             self._note_remote_prints(graph)
             for finding in self.retraces.compiling(traces[0].graph):
                 self._session.machine.ledger.note(finding)
-        return programs[must_compile]
+        return programs[tpu]
 
     def _run(self, program: _Program, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         heap = self._session.machine.heap
@@ -131,3 +175,12 @@ class Calls:
                     "  fix: to see it on one machine, return the value from the step and print it there."
                 )
                 self._session.machine.ledger.note(Finding("remote_print", message))
+
+
+def _refuse_ops_without_a_kernel(graph: Graph) -> None:
+    if problems := [
+        f"{node.origin} is placed on {device_of(node)}, and {node.op} has no TPU kernel.\n"
+        "  fix: move it out of the tf.device block, or leave soft device placement on."
+        for node in without_a_kernel(graph)
+    ]:
+        raise CompileError(*problems)

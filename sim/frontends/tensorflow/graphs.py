@@ -16,6 +16,7 @@ from tpusim.graph.ir import Function, FunctionRef, Graph, Node, Ref
 from tpusim.graph.ops import make_node
 from tpusim.graph.reader import parse_graph
 from tpusim.graph.renaming import rename_functions
+from tpusim.jit.placing import CHOSEN_DEVICE
 from tpusim.passes.edit import Names
 
 # TensorFlow numbers functions and captured tensors from a counter that every eager tensor advances.
@@ -47,7 +48,7 @@ def read_functions(
 ) -> tuple[Graph, Function]:
     """The library, and the first trace's function in it.
 
-    A `jit_compile` function that a script calls from host code is compiled for the CPU, so it is no cluster.
+    A `jit_compile` function that a script calls on no TPU device is compiled for the CPU, so it is no cluster.
     """
     proto = tf.compat.v1.GraphDef(node=[{"name": "start", "op": "NoOp"}])
     proto.library.function.extend(trace.definition for trace in traces)
@@ -63,8 +64,11 @@ def read_functions(
     return replace(library, nodes=(), functions=functions), functions[names[traces[0].definition.signature.name]]
 
 
-def calling(library: Graph, function: Function, variables: Sequence[Any], *, must_compile: bool) -> Graph:
-    """A graph whose last node calls the function on all the others. `variables` has each one's TensorSpec, or None."""
+def calling(library: Graph, function: Function, variables: Sequence[Any], *, tpu: str) -> Graph:
+    """A graph whose last node calls the function on all the others. `variables` has each one's TensorSpec, or None.
+
+    If `tpu` names a device, the call is compiled for it.
+    """
     inputs = [
         make_node(f"input_{index}", "Placeholder", attrs={"dtype": argument.dtypes[0]})
         if spec is None
@@ -79,9 +83,10 @@ def calling(library: Graph, function: Function, variables: Sequence[Any], *, mus
         "f": FunctionRef(function.name),
         "Tin": tuple(argument.dtypes[0] for argument in function.arguments),
         "Tout": tuple(map(function.dtype, function.results)),
-        **({_MUST_COMPILE: True} if must_compile else {}),
+        **({_MUST_COMPILE: True} if tpu else {}),
     }
-    call = make_node(f"{function.name}/call", "StatefulPartitionedCall", [Ref(node.name) for node in inputs], attrs)
+    refs = [Ref(node.name) for node in inputs]
+    call = make_node(f"{function.name}/call", "StatefulPartitionedCall", refs, attrs, device=tpu)
     return replace(library, nodes=(*inputs, call))
 
 
@@ -112,7 +117,7 @@ def _annotated(function: Function, trace: Traced | None, clusters: ClusterNames,
             attrs["_output_shapes"] = tuple(shape_of(output.shape) for output in op.outputs)
         for key in attrs.keys() & _CLUSTER_ATTRS:
             attrs[key] = clusters.of(node.text(key), function.name) if holds_a_cluster else _ENCLOSING_CLUSTER
-        if not keep_must_compile:
+        if not (keep_must_compile or CHOSEN_DEVICE in attrs):
             attrs.pop(_MUST_COMPILE, None)
         control = tuple(names.get(name, name) for name in node.control)
         source = sources.get(node.name, "")

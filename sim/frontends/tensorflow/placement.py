@@ -1,68 +1,85 @@
-"""What TensorFlow itself places on a TPU, or on another host, is kept on this process's CPU."""
+"""What the script itself puts on a TPU with `tf.device`.
+
+TensorFlow's own code also enters TPU scopes, to update each copy of a variable or to prefetch. That stays host work.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import tensorflow as tf
 
-from tpusim.borrowed import private
-from tpusim.borrowed.private import calling_line
+from tpusim.borrowed.patching import replacing
+from tpusim.borrowed.private import calling_line, devices
 from tpusim.channels.faults import Finding
 from tpusim.host.transfers import TRANSFER_OPS
+from tpusim.jit.placing import CHOSEN_DEVICE
 from tpusim.session import Session
 
 
-@cache
-def local_device(name: str) -> str:
-    spec = tf.DeviceSpec.from_string(name)
-    if spec.device_type in ("TPU", "TPU_SYSTEM"):
-        spec = spec.replace(device_type="CPU", device_index=0)
-    if spec.job or spec.task:
-        spec = spec.replace(job=spec.job and "localhost", task=spec.task and 0)
-    return str(spec.to_string())
+class _Choice(threading.local):
+    """The innermost `tf.device`: its TPU if it names one, and whether it is in a graph that is being traced."""
+
+    tpu = ""
+    is_traced = False
 
 
 class Placement:
-    """Knows whether the script has put itself on a TPU with `tf.device`."""
-
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._state = threading.local()
+        self._choice = _Choice()
 
     @property
-    def is_on_tpu(self) -> bool:
-        return getattr(self._state, "is_on_tpu", False)
+    def tpu(self) -> str:
+        """The TPU that the script has put itself on, or the empty string."""
+        chosen = self._choice.tpu
+        return chosen if chosen and chosen == devices.current_tpu() else ""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        # A feed op finds its core by its device.
-        device = tf.autograph.experimental.do_not_convert(partial(self._device, tf.device))
-        with private.mapping_devices(local_device, frozenset(TRANSFER_OPS)), patch.object(tf, "device", device):
+        with ExitStack() as stack:
+            # A feed op finds its core by its device.
+            stack.enter_context(devices.mapping_devices(self._note_op, frozenset(TRANSFER_OPS)))
+            for module in (tf, tf.compat.v1, tf.compat.v2):
+                device = tf.autograph.experimental.do_not_convert(partial(self._device, module.device))
+                stack.enter_context(replacing(module, "device", device))
             yield
 
-    def _device(self, original: Callable[[Any], Any], device_name: Any) -> Any:
-        scope = original(device_name)
-        kind = tf.DeviceSpec.from_string(private.device_name(device_name) or "").device_type
-        return self._entered(scope, kind == "TPU") if kind == "TPU" or (kind and self.is_on_tpu) else scope
+    def _note_op(self, op: Any) -> None:
+        if self._choice.is_traced and self.tpu and not devices.is_in_cluster():
+            devices.set_text_attr(op, CHOSEN_DEVICE, op.device)
 
-    @contextmanager
-    def _entered(self, scope: Any, is_on_tpu: bool) -> Iterator[None]:
-        if is_on_tpu and tf.executing_eagerly():
-            self._session.machine.ledger.note(
-                Finding(
-                    "not_simulated",
-                    f"Under tf.device on a TPU ({calling_line()}), a tf.function runs on core 0. Single ops run on the "
-                    "CPU, so they are not timed, checked or rounded as a TPU would.\n"
-                    "  fix: put the work in a tf.function.",
-                )
+    def _device(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return _Scope(original(*args, **kwargs), self._choice, self._note_eager_scope)
+
+    def _note_eager_scope(self) -> None:
+        self._session.machine.ledger.note(
+            Finding(
+                "not_simulated",
+                f"Under tf.device on a TPU ({calling_line()}), a tf.function, a matrix product or a convolution "
+                "runs on that core. Other single ops run on the CPU, and are not timed or checked as on a TPU.\n"
+                "  fix: put the work in a tf.function.",
             )
-        before, self._state.is_on_tpu = self.is_on_tpu, is_on_tpu
-        try:
-            with scope:
-                yield
-        finally:
-            self._state.is_on_tpu = before
+        )
+
+
+class _Scope:
+    """One of TensorFlow's device scopes, which also records the choice. An eager one can be entered many times."""
+
+    def __init__(self, scope: Any, choice: _Choice, on_eager_tpu: Callable[[], None]) -> None:
+        self._scope, self._choice, self._on_eager_tpu = scope, choice, on_eager_tpu
+        self._outer: list[tuple[str, bool]] = []
+
+    def __enter__(self) -> None:
+        choice, is_eager = self._choice, tf.executing_eagerly()
+        self._scope.__enter__()
+        self._outer.append((choice.tpu, choice.is_traced))
+        choice.tpu, choice.is_traced = devices.current_tpu(), not is_eager
+        if choice.tpu and is_eager:
+            self._on_eager_tpu()
+
+    def __exit__(self, *exception: object) -> Any:
+        self._choice.tpu, self._choice.is_traced = self._outer.pop()
+        return self._scope.__exit__(*exception)

@@ -4,25 +4,27 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import tensorflow as tf
 
 from tpusim.borrowed import private
+from tpusim.borrowed.patching import replacing
+from tpusim.borrowed.private import devices
 from tpusim.devices.faults import InputError
 from tpusim.devices.hardware.slices import Slice
-from tpusim.passes.assignment import serialized_topology
+from tpusim.passes.assignment import in_host_order, serialized_topology
 
 
 @contextmanager
 def standing_in(tpu: Slice) -> Iterator[None]:
     with ExitStack() as stack:
         topology = tf.tpu.experimental.Topology(serialized_topology(tpu))
-        stack.enter_context(private.standing_in_for_system(_metadata(tpu), topology))
+        stack.enter_context(devices.standing_in_for_system(_metadata(tpu), topology))
+        stack.enter_context(devices.finding_copies_by_device(topology))
         stack.enter_context(private.watching_sessions(_refuse_session))
         for config in (tf.config, tf.compat.v1.config, tf.compat.v2.config):
             for name in ("experimental_connect_to_cluster", "experimental_connect_to_host"):
-                stack.enter_context(patch.object(config, name, lambda *args, **kwargs: None))
+                stack.enter_context(replacing(config, name, lambda *args, **kwargs: None))
         yield
 
 
@@ -39,7 +41,7 @@ def _metadata(tpu: Slice) -> Any:
         name = f"/job:localhost/replica:0/task:{host}/device:{kind}:{index}"
         return SimpleNamespace(name=name, device_type=kind, memory_limit_bytes=memory, incarnation=0)
 
-    cores = [device(each.host, "TPU", each.ordinal, tpu.chip.hbm_bytes) for each in tpu.devices]
+    cores = [device(each.host, "TPU", each.ordinal, tpu.chip.hbm_bytes) for each in in_host_order(tpu)]
     hosts = [device(host, "CPU", 0, 0) for host in range(tpu.num_hosts)]
     return tf.tpu.experimental.TPUSystemMetadata(
         len(cores), len(hosts), len(cores) // len(hosts), None, (*hosts, *cores)

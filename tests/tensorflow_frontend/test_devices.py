@@ -1,0 +1,233 @@
+"""Which copy of a variable a device has, and which core `tf.device` runs work on."""
+
+import threading
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tpusim
+
+tf = pytest.importorskip("tensorflow")
+from support.strategy_programs import tpu_strategy  # noqa: E402
+
+X = np.random.default_rng(0).uniform(1, 2, (4, 4)).astype(np.float32)
+
+
+def rounded_square(x):
+    x = np.asarray(x).astype(ml_dtypes.bfloat16).astype(np.float32)
+    return x @ x
+
+
+def close(got, expected):
+    np.testing.assert_allclose(got, expected, rtol=1e-6)
+
+
+def on_cores(*replicas):
+    topology = tf.tpu.experimental.initialize_tpu_system()
+    cores = topology.device_coordinates.reshape(-1, 4)
+    assignment = tf.tpu.experimental.DeviceAssignment(topology, [cores[np.ravel(each)] for each in replicas])
+    return tf.distribute.TPUStrategy(experimental_device_assignment=assignment)
+
+
+def numbered(strategy, **options):
+    """A variable whose copies hold 0, 1, 2 and so on, in the order of the strategy's replicas."""
+    with strategy.scope():
+        variable = tf.Variable(0.0, **options)
+    for number, copy in enumerate(variable.values):
+        copy.assign(number)
+    return variable
+
+
+def run(strategy, function):
+    return [float(each) for each in strategy.experimental_local_results(strategy.run(tf.function(function)))]
+
+
+def busy_cores(simulator):
+    return sorted(simulator.session.machine.ledger.clocks)
+
+
+@pytest.mark.parametrize("options", [{}, {"synchronization": tf.VariableSynchronization.ON_READ}])
+@pytest.mark.parametrize("cores", [(7, 6, 5, 4, 3, 2, 1, 0), (5, 2), (3,), ((6, 7), (2, 3))])
+def test_a_replica_reads_and_writes_the_copy_on_its_core(strategy, cores, options):
+    variable, firsts = numbered(strategy, **options), [np.ravel(each)[0] for each in cores]
+
+    def replica():
+        before = variable.read_value()
+        variable.assign_add(10.0)
+        return before
+
+    assert run(on_cores(*cores), replica) == firsts
+    assert [float(copy) for copy in variable.values] == [core + 10 * (core in firsts) for core in range(8)]
+
+
+def test_clusters_without_an_assignment_find_the_copies_too(strategy):
+    variable = numbered(on_cores(*reversed(range(8))))
+    assert run(strategy, lambda: variable + 0) == [7, 6, 5, 4, 3, 2, 1, 0]
+
+    @tf.function
+    def rewritten():
+        return tf.compat.v1.tpu.rewrite(lambda: variable + 0)
+
+    assert float(rewritten()[0]) == 7
+
+
+def test_a_core_without_a_copy_is_refused_as_tensorflow_refuses_it(simulator):
+    variable = numbered(on_cores(0, 1))
+    with pytest.raises(ValueError, match="Failed to find a variable"):
+        run(on_cores(2, 3), lambda: variable + 0)
+
+
+def test_copies_on_other_hosts():
+    with tpusim.simulate_tensorflow("v5e-16") as simulator:
+        variable = numbered(tpu_strategy())
+        assert run(on_cores(13, 2, 7), lambda: variable + 0) == [13, 2, 7]
+        with tf.device("/task:2/device:TPU:1"):
+            assert float(tf.function(lambda: variable * 2)()) == 18
+        assert len(busy_cores(simulator)) == 4
+
+
+def test_a_device_scope_picks_the_copy(strategy):
+    variable = numbered(strategy)
+    shared = tf.function(lambda: variable + 0)
+
+    def inside(device):
+        with tf.device(device):
+            return variable + 0
+
+    for core, device in enumerate(tf.config.list_logical_devices("TPU")):
+        assert variable.values[core].device == device.name
+        assert float(inside(device)) == float(tf.function(inside)(f"/TPU:{core}")) == core
+        with strategy.scope(), tf.device(device):
+            assert float(shared()) == core
+    assert float(inside("/CPU:0")) == 0
+
+
+def test_a_checkpoint_restores_every_copy(simulator, tmp_path):
+    variable = numbered(on_cores(5, 2))
+    variable.values[0].assign(4)
+    path = tf.train.Checkpoint(v=variable).save(tmp_path / "checkpoint")
+    variable.assign(9)
+    tf.train.Checkpoint(v=variable).restore(path)
+    assert [float(copy) for copy in variable.values] == [4, 4]
+
+
+@pytest.fixture
+def rounding(tf):
+    tf.config.set_soft_device_placement(True)
+    with tpusim.simulate_tensorflow("v3-8") as opened:
+        yield opened
+
+
+def square(x):
+    return x @ x
+
+
+def in_a_loop(x):
+    return tf.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, x @ x), (0, x))[1]
+
+
+def beside_host_ops(x):
+    tf.debugging.assert_positive(x)
+    tf.strings.as_string(tf.where(x > 0))
+    return tf.function(square)(x)
+
+
+FORMS = [square, tf.function(square), tf.function(square, jit_compile=True), in_a_loop, beside_host_ops]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("scope", [lambda: tf.device("/TPU:3"), lambda: tf.compat.v1.device("/device:TPU:3")])
+def test_a_scope_inside_a_function_puts_its_work_on_that_core(rounding, form, scope):
+    @tf.function(autograph=False)
+    def both(x):
+        with scope():
+            on_core = form(x)
+        return on_core, x @ x
+
+    on_core, on_host = both(tf.constant(X))
+    close(on_core, rounded_square(X))
+    close(on_host, X @ X)
+    assert busy_cores(rounding) == [3]
+
+
+def test_work_passes_between_cores_and_the_host(rounding):
+    total = tf.Variable(X)
+
+    @tf.function
+    def chain(x):
+        with tf.device("/TPU:1"):
+            total.assign_add(x)
+            first = square(total)
+            with tf.device("/CPU:0"):
+                second = square(first)
+            with tf.device("/TPU:6"):
+                third = second * 2
+            return total.assign(third + first)
+
+    first = rounded_square(2 * X)
+    close(chain(X), first @ first * 2 + first)
+    close(total, first @ first * 2 + first)
+    assert busy_cores(rounding) == [1, 6]
+
+
+def test_a_function_runs_on_the_core_that_it_is_called_under(rounding):
+    function = tf.function(square)
+    for core in (5, 2):
+        with tf.device(f"/TPU:{core}"):
+            close(function(X), rounded_square(X))
+    close(function(X), X @ X)
+    assert busy_cores(rounding) == [2, 5]
+
+
+def test_threads_each_get_their_core(rounding):
+    function, results = tf.function(square).get_concrete_function(X), []
+
+    def work(core):
+        with tf.device(f"/TPU:{core}"):
+            results.extend(function(tf.constant(X)) for _ in range(20))
+
+    threads = [threading.Thread(target=work, args=(core,)) for core in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    close(results, [rounded_square(X)] * 60)
+
+
+def test_an_eager_product_is_rounded_and_has_a_gradient(rounding):
+    x = tf.Variable(X)
+    with tf.device("/TPU:4"), tf.GradientTape() as tape:
+        product = x @ x
+        image = tf.nn.conv2d(X[None, None], X[None, None], 1, "SAME")
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            tf.matmul(x, x[:3])
+    close(product, rounded_square(X))
+    close(image[0, 0], rounded_square(X))
+    close(tape.gradient(product, x), np.ones((4, 4)) @ X.T + X.T @ np.ones((4, 4)))
+    assert busy_cores(rounding) == [4]
+
+
+def test_what_a_tpu_would_refuse_is_refused(simulator):
+    def placed(device, op):
+        with tf.device(device):
+            return op(tf.constant(X))
+
+    with pytest.raises(tpusim.CompileError, match="TPU:8, which v3-8 lacks"):
+        tf.function(placed)("/TPU:8", square)
+    with pytest.raises(tpusim.CompileError, match="AsString has no TPU kernel"):
+        tf.function(placed)("/TPU:0", tf.strings.as_string)
+
+
+def test_placed_work_survives_export_and_the_end_of_the_block(tmp_path):
+    module = tf.Module()
+    with tpusim.simulate_tensorflow():
+
+        @tf.function(input_signature=[tf.TensorSpec((4, 4), name="x")])
+        def serve(x):
+            with tf.device("/TPU:2"):
+                return {"y": x @ x}
+
+        tf.saved_model.save(module, tmp_path, serve)
+    close(serve(X)["y"], X @ X)
+    close(tpusim.run(tmp_path, inputs={"x": X}).outputs["y"], rounded_square(X))
