@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from tpusim.devices.faults import CompileError
+from tpusim.embedding.flags import allows_pipelining
 from tpusim.embedding.flatten import effects, flatten
 from tpusim.embedding.programs import split_cluster
 from tpusim.embedding.schedules import Pipeline, sequence
@@ -22,20 +23,21 @@ from tpusim.passes.vocabulary import first_argument
 _SEQUENCE_INSTEAD = f"or end the tags in '{SEQUENTIAL}' to run the steps one after another"
 
 
-def schedule_embeddings(graph: Graph) -> Graph:
+def schedule_embeddings(graph: Graph, xla_flags: str = "") -> Graph:
     """Each function is judged by the tags that it reaches, so one graph may hold a training and an evaluation loop."""
     if not tagged_nodes(graph):
         return graph
     library = Library(graph)
-    nodes = _Rewriter(library).body(graph, ()).nodes
+    nodes = _Rewriter(library, allows_pipelining(graph, xla_flags)).body(graph, ()).nodes
     return drop_unused_functions(replace(library.graph, nodes=nodes))
 
 
 class _Rewriter:
     """Walks down from the main graph. `known` is what is known of a function's arguments at the call in question."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, may_pipeline: bool) -> None:
         self._library, self._graph = library, library.graph
+        self._may_pipeline = may_pipeline
 
     def body(self, body: AnyBody, known: Sequence[Known]) -> AnyBody:
         """A body that is not a loop's."""
@@ -108,7 +110,8 @@ class _Rewriter:
 
     def _is_sequential(self, cluster: Cluster) -> bool:
         functions = (cluster.function, *reachable_functions(cluster.function.nodes, self._graph))
-        return any(node.text(TAG).endswith(SEQUENTIAL) for function in functions for node in function.nodes)
+        tags = (node.text(TAG) for function in functions for node in function.nodes)
+        return not self._may_pipeline or any(tag.endswith(SEQUENTIAL) for tag in tags)
 
     def _split(self, flat: Function, known: Sequence[Known]) -> Function:
         cluster = self._tagged_cluster(flat)

@@ -1,5 +1,6 @@
 """Running a graph step by step, as a TensorFlow session does."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -101,14 +102,16 @@ class GraphProgram:
         self._session = session
         self._auto_cluster = auto_cluster
         self._refusal: CompileError | None = None
-        split = partial(split_graph, tpu=session.tpu, keys=session.settings.keys, observe=session.dumper.write_graph)
+        split = partial(
+            split_graph, tpu=session.tpu, keys=session.settings.keys, xla_flags=os.getenv("TF_XLA_FLAGS", "")
+        )
         try:
-            self._graph = split(graph)
+            self._graph = split(graph, observe=session.dumper.write_graph)
         except CompileError as refusal:
             # It will not run. Moving its unsupported ops aside lets lowering find the rest of its errors.
             self._refusal = refusal
             try:
-                self._graph = split(allow_soft_placement(graph), observe=None)
+                self._graph = split(allow_soft_placement(graph))
             except CompileError:
                 raise refusal from None
         if not self._refusal:

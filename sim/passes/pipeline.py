@@ -34,6 +34,11 @@ def run_pass(name: str, transform: Callable[[Graph], Graph], graph: Graph, obser
     return _checked(name, graph, transform(graph), observe)
 
 
+def run_rare_pass(name: str, transform: Callable[[Graph], Graph], graph: Graph, observe: Observer | None) -> Graph:
+    """For a pass that returns the graph itself where it has nothing to do, and is then not shown."""
+    return graph if (after := transform(graph)) is graph else _checked(name, graph, after, observe)
+
+
 def _checked(name: str, before: Graph, after: Graph, observe: Observer | None) -> Graph:
     try:
         verify_graph(after, trusted=before)
@@ -44,22 +49,22 @@ def _checked(name: str, before: Graph, after: Graph, observe: Observer | None) -
     return after
 
 
-def split_graph(graph: Graph, tpu: Slice, *, keys: str = "graph", observe: Observer | None = None) -> Graph:
+def split_graph(
+    graph: Graph, tpu: Slice, *, keys: str = "graph", xla_flags: str = "", observe: Observer | None = None
+) -> Graph:
     """The graph that the host runs, with an `_Execute` for each cluster. `observe` sees the result of each pass.
 
     Raises one CompileError with every finding, or InputError if the graph is malformed.
     """
-
-    run = partial(run_pass, observe=observe)
+    run, run_rare = partial(run_pass, observe=observe), partial(run_rare_pass, observe=observe)
     verify_graph(graph)
     graph = drop_unused_functions(graph)
     for rare in (generate_shared_names, expand_gradients, launch_compile_ids):
-        if (changed := rare(graph)) is not graph:
-            graph = _checked(rare.__name__, graph, changed, observe)
+        graph = run_rare(rare.__name__, rare, graph)
     graph = run("encapsulate", encapsulate, graph)
-    for rare in (adopt_host_code, join_partitions, schedule_embeddings):
-        if (changed := rare(graph)) is not graph:
-            graph = _checked(rare.__name__, graph, changed, observe)
+    for rare in (adopt_host_code, join_partitions):
+        graph = run_rare(rare.__name__, rare, graph)
+    graph = run_rare("schedule_embeddings", partial(schedule_embeddings, xla_flags=xla_flags), graph)
     problems = check_assignments(graph, tpu)
     try:
         graph = run("isolate_call_sites", isolate_call_sites, graph)
@@ -70,8 +75,7 @@ def split_graph(graph: Graph, tpu: Slice, *, keys: str = "graph", observe: Obser
         raise CompileError(*problems)
     graph = run("infer_shapes", infer_shapes, graph)
     graph = run("extract_head_and_tail", extract_head_and_tail, graph)
-    if (changed := add_stand_ins(graph)) is not graph:
-        graph = _checked("add_stand_ins", graph, changed, observe)
+    graph = run_rare("add_stand_ins", add_stand_ins, graph)
     extract = extract_with_mlir_keys if keys == "mlir" else extract_outside_compilation
     graph = run("extract_outside_compilation", extract, graph)
     graph = run("replicate_host_nodes", partial(replicate_host_nodes, tpu=tpu), graph)

@@ -1,6 +1,7 @@
 """Sequenced and pipelined loops against the same training written in NumPy."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -109,6 +110,31 @@ def test_staleness_shows_in_these_numbers():
 )
 def test_sequencing_gives_the_original_results(tags):
     assert_trained(train(training(*tags), 4)[0], 4, lag=0)
+
+
+OFF = "--tf_xla_disable_full_embedding_pipelining"
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_summary", "lag"),
+    [
+        (OFF, False, 0),
+        (f"--tf_xla_auto_jit=0 {OFF}=true", False, 0),
+        (f"{OFF}=false", False, 1),
+        ("", True, 0),
+        (f"{OFF}_with_summaries=false", True, 1),
+    ],
+)
+def test_tensorflows_flags_and_summaries_turn_pipelining_off(flags, has_summary, lag, monkeypatch):
+    monkeypatch.setenv("TF_XLA_FLAGS", flags)
+    graph, g = training(), Builder()
+    if has_summary:
+        g.WriteSummary(g.SummaryWriter(), g.const(0, np.int64), g.const(1.0), g.const(b"tag"), g.const(b""))
+    nodes = (
+        replace(node, name=f"s/{node.name}", inputs=tuple(Ref(f"s/{r.node}") for r in node.inputs))
+        for node in g.nodes.values()
+    )
+    assert_trained(train(replace(graph, nodes=(*graph.nodes, *nodes)), 4)[0], 4, lag=lag)
 
 
 def test_sequencing_needs_no_loop():
