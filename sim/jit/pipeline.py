@@ -17,7 +17,7 @@ from tpusim.jit.placing import device_of, is_work_for_a_tpu, place_on_cores
 from tpusim.jit.preparing import clone_constants, scope_stages
 from tpusim.jit.vocabulary import ALREADY_CLUSTERED, CLUSTER, COMPILE, COMPILED_KERNEL, flag, host_functions
 from tpusim.passes.edit import Names, Rewiring, drop_unused_functions
-from tpusim.passes.pipeline import run_pass
+from tpusim.passes.pipeline import run_pass, run_rare_pass
 
 _BESIDE_REPLICAS = Finding(
     "not_clustered",
@@ -40,9 +40,8 @@ def place_step(step: Step, tpu: Slice, *, observe: Callable[[str, Graph], None] 
     if not any(is_work_for_a_tpu(node.op, device_of(node)) for node in _host_nodes(step)):
         return step
     graph, feeds, fetches = _standalone(step)
-    if (placed := place_on_cores(graph, tpu)) is graph:
-        return step
-    return _as_step(run_pass("place_on_cores", lambda _: placed, graph, observe), feeds, fetches)
+    placed = run_rare_pass("place_on_cores", partial(place_on_cores, tpu=tpu), graph, observe)
+    return step if placed is graph else _as_step(placed, feeds, fetches)
 
 
 def cluster_step(

@@ -103,6 +103,19 @@ def test_a_device_scope_picks_the_copy(strategy):
     assert float(inside("/CPU:0")) == 0
 
 
+def test_a_nested_function_is_traced_for_each_device_in_a_strategys_scope(strategy):
+    variable = numbered(strategy)
+    read = tf.function(lambda: variable + 0)
+
+    def on(device):
+        with tf.device(device):
+            return read()
+
+    with strategy.scope():
+        values = tf.function(lambda: [on(device) for device in strategy.extended.worker_devices], autograph=False)()
+    assert list(map(float, values)) == list(range(8))
+
+
 def test_a_checkpoint_restores_every_copy(simulator, tmp_path):
     variable = numbered(on_cores(5, 2))
     variable.values[0].assign(4)

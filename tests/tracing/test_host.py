@@ -153,3 +153,22 @@ def test_keys_name_the_step_and_do_not_change_with_its_arithmetic():
 def test_a_callback_s_result_that_overflows_is_a_fault():
     with pytest.raises(ChannelError, match=r"1e\+60 does not fit in float32"):
         run_traced(lambda x: tpusim.outside_compilation(lambda _: 1e60, x, returns=np.float32(0)), [1.0])
+
+
+def test_control_flow_on_the_host_sees_each_of_the_core_s_writes(sim):
+    total = tpusim.Variable(1.0)
+
+    def add_three_times(v):
+        return tpusim.while_loop(lambda state: state[0] < 3, lambda state: (state[0] + 1, state[1] + total), (0, v))[1]
+
+    @tpusim.replicate(sim, replicas=4)
+    def step(x):
+        total.assign_add(x[0])
+        seen = tpusim.outside_compilation(lambda v: tpusim.cond(v[0] >= 0, lambda: v * total, lambda: v), x + 1)
+        total.assign_add(seen[1])
+        summed = tpusim.outside_compilation(add_three_times, x)
+        total.assign(0.0)
+        return summed * 2
+
+    first = 1 + ROWS[:, :1]
+    assert_array_equal(step(ROWS), (ROWS + 3 * (first + (ROWS[:, 1:] + 1) * first)) * 2)

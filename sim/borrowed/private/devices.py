@@ -144,7 +144,7 @@ def finding_copies_by_device(topology: Any) -> Iterator[None]:
     def trace_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """In a strategy's scope a function has a trace for each device, which uses that device's copies."""
         key = original(*args, **kwargs)
-        if _STATE.tpu and key.context.device_functions and context.executing_eagerly():
+        if _STATE.tpu and key.context.device_functions and ops.executing_eagerly_outside_functions():
             devices = (device_functions.merge_device(_STATE.tpu),)
             return key._replace(context=key.context._replace(device_functions=devices))
         return key
