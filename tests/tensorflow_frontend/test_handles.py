@@ -73,7 +73,9 @@ def test_a_plain_function_that_calls_back_into_a_step(simulator):
 
 
 def reading(handle):
-    return tf.data.Dataset.range(9).map(lambda _: read(handle))
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Otherwise TensorFlow reads ahead.
+    return tf.data.Dataset.range(9).map(lambda _: read(handle)).with_options(options)
 
 
 @pytest.mark.parametrize(
