@@ -41,11 +41,11 @@ class Dumper:
     def write_module(self, module: Module) -> None:
         if self._folder:
             from tpusim.devices.hlo.text import format_module
-            from tpusim.devices.hlo.writer import serialize_module
+            from tpusim.recordings.provenance import portable_module
 
             stem = self._stem(module.name)
             write_bytes(self._folder / f"{stem}.hlo.txt", format_module(module).encode())
-            write_bytes(self._folder / f"{stem}.hlo.pb", serialize_module(module))
+            write_bytes(self._folder / f"{stem}.hlo.pb", portable_module(module))
 
     def _stem(self, name: str) -> str:
         return f"{next(self._numbers):02}_{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:100]}"

@@ -82,9 +82,6 @@ class Explorer:
         return bool(attempt.report.exit_code or self._difference(attempt))
 
     def _difference(self, attempt: _Attempt) -> tuple[str, str, str] | None:
-        usual, other = self._usual.report.exit_code, attempt.report.exit_code
-        if usual != other:
-            return "the script's exit status", str(usual), str(other)
         return self._usual.outcome.first_difference(attempt.outcome, self._tolerance)
 
     def _attempts(self) -> Iterator[_Attempt]:

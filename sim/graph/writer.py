@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from pathlib import PureWindowsPath
 from typing import Any
 
 from tpusim.graph.calls import has_state
@@ -19,10 +20,13 @@ def serialize_graph(graph: Graph) -> bytes:
 
 
 def format_graph(graph: Graph) -> str:
-    """The graph in protobuf text format, as in a .pbtxt file."""
+    """The graph as in a .pbtxt file. Source files go by their names, since dumps get shared."""
     from google.protobuf import text_format
 
-    return text_format.MessageToString(_graph_proto(graph))
+    proto = _graph_proto(graph)
+    if files := proto.debug_info.files:
+        files[:] = [PureWindowsPath(file).name for file in files]  # It takes either separator.
+    return text_format.MessageToString(proto)
 
 
 def _graph_proto(graph: Graph) -> Any:

@@ -117,6 +117,7 @@ class _Replayer:
         return None
 
     def _arrived(self, message: Message) -> None:
+        self._ledger.note_received(message.channel)
         if self._ledger.timeline:
             self._ledger.timeline.host_received([message], message.arrives_at, "the recording")
 

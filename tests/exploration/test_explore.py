@@ -205,11 +205,30 @@ def test_an_exit_status_that_depends_on_the_order_is_found(tmp_path):
         raise SystemExit(0 if log == [0, -1] else 3)
     """
     report = tpusim.explore(script(tmp_path, body))
-    assert report.status == "order_dependent"
-    assert "the script's exit status" in messages(report)
+    assert (report.status, report.exit_code) == ("runtime_error", 3)
+    assert "It takes 1 change to the usual order" in messages(report)
 
 
 def test_a_failure_in_the_usual_order_is_said_to_be_one():
     report = tpusim.explore("deadlock")
     assert report.status == "deadlock"
     assert "fails in the usual order" in messages(report)
+
+
+@pytest.mark.parametrize(
+    ("reply", "status"),
+    [("np.roll(x, ticket)", "order_dependent"), ("x * np.float32(1 + 1e-6 * ticket)", "ok")],
+)
+def test_large_results_are_compared_value_by_value(tmp_path, reply, status):
+    body = f"""
+        tickets = iter(range(2))
+
+        def reply(x):
+            ticket = next(tickets)
+            return {reply}
+
+        with tpusim.Simulator() as sim:
+            step = tpusim.replicate(sim, replicas=2)(lambda x: tpusim.outside_compilation(reply, x + 1, returns=x) * 2)
+            step(np.tile(np.random.normal(size=300_000), (2, 1)))
+    """
+    assert tpusim.explore(script(tmp_path, body)).status == status

@@ -1,4 +1,4 @@
-"""Reports, pages, traces and recordings get shared, so they name none of this machine's folders."""
+"""Reports, pages, traces, dumps and recordings get shared, so they name none of this machine's folders."""
 
 import os
 from pathlib import Path
@@ -40,6 +40,7 @@ def test_no_file_names_a_folder(tmp_path, monkeypatch, failure):
     tpusim.replay(shared / "r.tpurec", json="again.json", html="again.html")
     tpusim.diff(shared / "r.tpurec", shared / "r.tpurec", json="diff.json")
     tpusim.estimate(source, json="estimate.json", html="estimate.html")
+    tpusim.compile(source, dump=shared)
     texts = {path.name: path.read_bytes() for path in shared.iterdir()}
     texts["records"] = b"".join(track.SerializeToString() for track in stored_tracks(shared / "r.tpurec"))
     assert [name for name, text in texts.items() if b"secret" in text or tmp_path.name.encode() in text] == []
