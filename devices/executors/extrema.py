@@ -33,10 +33,8 @@ def label_extrema(computation: Computation) -> tuple[Computation, frozenset[str]
     labels = set()
 
     def rule(emitter: Emitter, instruction: Instruction) -> int:
-        opcode, type_ = instruction.opcode, instruction.type
-        operation = binary_opcode(instruction.called[0]) if opcode in REDUCTIONS else opcode
-        if operation in EXTREMA and isinstance(type_, ArrayType) and kind(type_.dtype) == "f":
-            label = f"#{opcode}:{operation}:{emitter.type_of(instruction.operands[0]).size}#"
+        if operation := _extremum_of(instruction):
+            label = f"#{instruction.opcode}:{operation}:{emitter.type_of(instruction.operands[0]).size}#"
             if (instruction.name, instruction.origin) in shifts:
                 label += "shift"  # It is never guarded itself, but shows where the library runs its twins.
             else:
@@ -45,6 +43,32 @@ def label_extrema(computation: Computation) -> tuple[Computation, frozenset[str]
         return emitter.add(instruction)
 
     return rewrite(computation, rule), frozenset(labels)
+
+
+def _extremum_of(instruction: Instruction) -> str:
+    """`maximum` or `minimum` if the instruction takes one of floats; else empty."""
+    opcode, type_ = instruction.opcode, instruction.type
+    operation = binary_opcode(instruction.called[0]) if opcode in REDUCTIONS else opcode
+    return operation if operation in EXTREMA and isinstance(type_, ArrayType) and kind(type_.dtype) == "f" else ""
+
+
+def keep_negated_zeros(computation: Computation) -> Computation:
+    """The library negates by subtracting from zero, which never gives -0. Ahead of extrema a product stands in."""
+    names = set[tuple[object, ...]]()
+    for called in computation.reachable():
+        by_extrema, by_others = set[int](), {called.root}
+        for each in called.instructions:
+            (by_extrema if _extremum_of(each) else by_others).update(each.operands)
+        operands = (called.instructions[position] for position in by_extrema - by_others)
+        names.update((each.name, each.origin, each.type) for each in operands if each.opcode == "negate")
+
+    def rule(emitter: Emitter, instruction: Instruction) -> int:
+        if instruction.opcode != "negate" or (instruction.name, instruction.origin, instruction.type) not in names:
+            return emitter.add(instruction)
+        write, (x,) = Formulas(emitter, instruction), instruction.operands
+        return write.apply("multiply", x, write.full(x, -1))
+
+    return rewrite(computation, rule) if names else computation
 
 
 def _softmax_shifts(computation: Computation) -> list[Instruction]:
@@ -115,26 +139,32 @@ def _guard_elementwise(emitter: Emitter, extremum: Instruction, result: int) -> 
         emitter.instructions[each].opcode == "parameter" for each in extremum.operands
     ):
         return result  # A reducer.
-    write = Formulas(emitter, extremum)
-    return write.apply("subtract", result, write.zero_or_nan(*extremum.operands))
+    write, dtype, is_maximum = Formulas(emitter, extremum), emitter.type_of(result).dtype, extremum.opcode == "maximum"
+    count = write.apply("add", *(_vote(write, x, dtype, is_maximum) for x in extremum.operands))
+    return _settle(write, result, count, dtype, is_maximum)
 
 
 def _guard_reduction(emitter: Emitter, reduction: Instruction, result: int) -> int:
-    """Counts the elements of the sign that wins a tie. A NaN among the elements makes the count NaN."""
     write, type_ = Formulas(emitter, reduction), emitter.type_of(result)
     working, is_maximum = working_dtype(type_.dtype), binary_opcode(reduction.called[0]) == "maximum"
-
-    def vote(x: int) -> int:
-        x = write.convert(x, working)
-        sign = write.apply("sign", write.apply("add", write.apply("divide", write.full(x, 1), x), x))
-        return write.apply("add" if is_maximum else "subtract", write.full(x, 1), sign)
-
-    votes = tuple(map(vote, reduction.operands))
+    votes = tuple(_vote(write, x, type_.dtype, is_maximum) for x in reduction.operands)
     counting = replace(reduction, name=f"{reduction.name}.votes", type=ArrayType(working, type_.shape))
     count = emitter.add(replace(counting, operands=votes, called=(_addition(working),)))
-    # It is +0 if any element had that sign, and else -0, which changes nothing that it is added to.
+    return _settle(write, result, count, type_.dtype, is_maximum)
+
+
+def _vote(write: Formulas, x: int, dtype: DType, is_maximum: bool) -> int:
+    """2 for an element of the sign that wins a tie of zeros, 0 for one of the other sign, and NaN for a NaN."""
+    x = write.convert(x, working_dtype(dtype))
+    sign = write.apply("sign", write.apply("add", write.apply("divide", write.full(x, 1), x), x))
+    return write.apply("add" if is_maximum else "subtract", write.full(x, 1), sign)
+
+
+def _settle(write: Formulas, result: int, count: int, dtype: DType, is_maximum: bool) -> int:
+    """The extremum, with the NaN or the sign of zero that the sum of its operands' votes calls for."""
+    # It is +0 if there was any vote, and else -0, which changes nothing that it is added to.
     term = write.apply("multiply", write.apply("subtract", count, write.full(count, 1)), write.full(count, 0))
-    term = write.convert(term, type_.dtype)
+    term = write.convert(term, dtype)
     if is_maximum:
         return write.apply("add", result, term)
     # The library negates by subtracting from zero, which never gives -0.

@@ -40,9 +40,6 @@ class Formulas:
         whole = ArrayType(literal.dtype, type_.shape)
         return self._emitter.derive(self._source, "broadcast", whole, constant, dimensions=())
 
-    def zero_or_nan(self, first: int, *others: int) -> int:
-        """NaN where an operand is, and else +0, in arithmetic that the compiler cannot see through."""
-        total = self.full(first, 1)
-        for operand in (first, *others):
-            total = self.apply("add", self.apply("abs", operand), total)
-        return self.apply("divide", self.full(first, 0), total)
+    def zero_or_nan(self, x: int) -> int:
+        """NaN where the operand is, and else +0, in arithmetic that the compiler cannot see through."""
+        return self.apply("divide", self.full(x, 0), self.apply("add", self.apply("abs", x), self.full(x, 1)))

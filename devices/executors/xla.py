@@ -8,7 +8,7 @@ from typing import Any
 
 from tpusim.devices.executors.compiled import CompiledModule
 from tpusim.devices.executors.corrections import add_corrected
-from tpusim.devices.executors.extrema import guard_extrema, label_extrema, reconcile
+from tpusim.devices.executors.extrema import guard_extrema, keep_negated_zeros, label_extrema, reconcile
 from tpusim.devices.executors.folding import flush_constants
 from tpusim.devices.executors.jaxlib_client import Client, Uncompilable, shared_clients
 from tpusim.devices.executors.pooling import TiledScatter, has_tiled_windows
@@ -50,7 +50,8 @@ def compile_computation(computation: Computation) -> Callable[[Sequence[Value]],
 
 def export_kernel(computation: Computation) -> bytes:
     """Machine code for this CPU, for `import_kernel` in any process. Raises Uncompilable."""
-    computation, labels = label_extrema(_with_flat_signature(rewrite(flush_constants(computation), _for_cpu)))
+    computation = rewrite(keep_negated_zeros(flush_constants(computation)), _for_cpu)
+    computation, labels = label_extrema(_with_flat_signature(computation))
     with shared_clients().borrow() as client:
         plain = client.compile(serialize_module(Module("kernel", computation)))
         return pickle.dumps([client.save(each) for each in _with_guards(client, plain, computation, labels)])

@@ -97,6 +97,22 @@ def test_a_large_reduction_keeps_a_nan_and_its_other_bits(function):
     np.testing.assert_array_equal(np.isnan(kernel([x])), expected)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    ("function", "is_negative"),
+    [
+        (lambda x, y: jnp.maximum(x, y).min(1), lambda x, y: (x & y).any(1)),
+        (lambda x, y: jnp.minimum(x, y).max(1), lambda x, y: (x | y).all(1)),
+        (lambda x, y: (-x).max(1), lambda x, y: (~x).all(1)),
+    ],
+)
+def test_zeros_keep_their_order_on_the_way_to_a_large_reduction(dtype, function, is_negative):
+    signs = np.random.default_rng(0).random((2, 2**16, 3)) < 0.5
+    zeros = list(np.where(signs, -0.0, 0.0).astype(dtype))
+    found = xla.compile_computation(lowered(function, *zeros).entry)(zeros)
+    assert_alike(found, np.where(is_negative(*signs), -0.0, 0.0).astype(dtype))
+
+
 def test_a_softmax_runs_once():
     x = np.ones((512, 512), np.float32)
     assert len(pickle.loads(xla.export_kernel(lowered(lambda x: jax.nn.softmax(x * 0.3), x).entry))) == 1

@@ -9,6 +9,9 @@ import pytest
 import tpusim
 
 tf = pytest.importorskip("tensorflow")
+from tensorflow import device as imported_before_the_block  # noqa: E402
+from tensorflow.python.framework import ops  # noqa: E402
+
 from support.strategy_programs import tpu_strategy  # noqa: E402
 
 X = np.random.default_rng(0).uniform(1, 2, (4, 4)).astype(np.float32)
@@ -162,6 +165,46 @@ def test_a_scope_inside_a_function_puts_its_work_on_that_core(rounding, form, sc
     close(on_core, rounded_square(X))
     close(on_host, X @ X)
     assert busy_cores(rounding) == [3]
+
+
+def under(scope):
+    def work(x):
+        with scope("/TPU:3"):
+            return x @ x
+
+    return work
+
+
+def decorated(x):
+    in_scope = tf.device("/TPU:3")(tf.matmul)
+    return in_scope(x, x) + in_scope(x, x * 0)
+
+
+@pytest.mark.parametrize("autograph", [False, True])
+@pytest.mark.parametrize(
+    "work",
+    [
+        under(imported_before_the_block),
+        under(lambda name: ops.device(name)),
+        under(lambda name: tf.compat.v1.get_default_graph().device(name)),
+        decorated,
+    ],
+)
+def test_every_spelling_of_a_scope(rounding, work, autograph):
+    close(tf.function(work, autograph=autograph)(tf.constant(X)), rounded_square(X))
+    assert busy_cores(rounding) == [3]
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, tf.function])
+@pytest.mark.parametrize("cores", [[2], [1, 6]])
+def test_other_strategies_on_tpu_devices(rounding, cores, wrap):
+    names = [f"/TPU:{core}" for core in cores]
+    other = tf.distribute.MirroredStrategy(names) if names[1:] else tf.distribute.OneDeviceStrategy(*names)
+    with other.scope():
+        variable = tf.Variable(X)
+    results = wrap(lambda: other.run(lambda: square(variable)))()
+    close(other.experimental_local_results(results), [rounded_square(X)] * len(cores))
+    assert busy_cores(rounding) == cores
 
 
 def test_work_passes_between_cores_and_the_host(rounding):

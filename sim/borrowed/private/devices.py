@@ -1,14 +1,17 @@
 """TensorFlow's Python code sees the slice's devices, while its runtime has only this process's CPU."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.impl import api
 from tensorflow.python.data.ops import multi_device_iterator_ops
-from tensorflow.python.distribute import device_util, tpu_strategy, tpu_util
+from tensorflow.python.distribute import device_util, mirrored_run, one_device_strategy, tpu_strategy, tpu_util
 from tensorflow.python.distribute.cluster_resolver.tpu.tpu_cluster_resolver import TPUClusterResolver
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import function_context
@@ -21,6 +24,13 @@ from tpusim.borrowed.patching import replacing, wrapping
 from tpusim.borrowed.private import HOST, Tensor
 
 _HOME = "_tpusim_home"  # On a variable's handle: the TPU that it was made on.
+_AUTOGRAPH = "tensorflow.python.autograph."
+# The code of TensorFlow's that opens a device scope for the script's own work.
+_ON_THE_SCRIPTS_BEHALF = (
+    ops.device_v2.__code__,
+    one_device_strategy.OneDeviceExtended._call_for_each_replica.__code__,
+    mirrored_run._MirroredReplicaThread.run.__code__,
+)
 
 
 class _ThreadState(threading.local):
@@ -116,6 +126,37 @@ def mapping_devices(on_tpu_op: Callable[[Any], None], unmapped_ops: frozenset[st
         wrapping(multi_device_iterator_ops.OwnedMultiDeviceIterator, "__init__", new_iterator),
     ):
         yield
+
+
+@contextmanager
+def watching_scopes(wrap: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """`wrap` replaces each device scope that the script asks for, by any name. It is given what makes that scope."""
+    plain_device, plain_graph_device = ops.device, ops.Graph.device
+
+    def device(device_name_or_function: Any) -> Any:
+        make = partial(plain_device, device_name_or_function)
+        return wrap(make) if _is_the_scripts(sys._getframe(1)) else make()
+
+    def graph_device(graph: Any, device_name_or_function: Any) -> Any:
+        if _is_the_scripts(sys._getframe(1)) and not context.executing_eagerly() and graph is ops.get_default_graph():
+            return wrap(partial(plain_device, device_name_or_function))
+        return plain_graph_device(graph, device_name_or_function)
+
+    for function in (device, graph_device):
+        api.autograph_artifact(function)  # Or AutoGraph would rewrite it.
+    with (
+        replacing(ops, "device", device),
+        replacing(tf.compat.v1, "device", device),
+        replacing(ops.Graph, "device", graph_device),
+    ):
+        yield
+
+
+def _is_the_scripts(frame: FrameType) -> bool:
+    while (module := frame.f_globals.get("__name__", "")).startswith(_AUTOGRAPH) and frame.f_back:
+        frame = frame.f_back
+    is_asked_for = any(frame.f_code is code for code in _ON_THE_SCRIPTS_BEHALF)
+    return is_asked_for or not module.startswith("tensorflow.")
 
 
 @contextmanager

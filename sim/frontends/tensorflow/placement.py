@@ -5,13 +5,12 @@ TensorFlow's own code also enters TPU scopes, to update each copy of a variable 
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import tensorflow as tf
 
-from tpusim.borrowed.patching import replacing
 from tpusim.borrowed.private import calling_line, devices
 from tpusim.channels.faults import Finding
 from tpusim.host.transfers import TRANSFER_OPS
@@ -39,20 +38,16 @@ class Placement:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            # A feed op finds its core by its device.
-            stack.enter_context(devices.mapping_devices(self._note_op, frozenset(TRANSFER_OPS)))
-            for module in (tf, tf.compat.v1, tf.compat.v2):
-                device = tf.autograph.experimental.do_not_convert(partial(self._device, module.device))
-                stack.enter_context(replacing(module, "device", device))
+        # A feed op finds its core by its device.
+        with devices.mapping_devices(self._note_op, frozenset(TRANSFER_OPS)), devices.watching_scopes(self._scope):
             yield
 
     def _note_op(self, op: Any) -> None:
         if self._choice.is_traced and self.tpu and not devices.is_in_cluster():
             devices.set_text_attr(op, CHOSEN_DEVICE, op.device)
 
-    def _device(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return _Scope(original(*args, **kwargs), self._choice, self._note_eager_scope)
+    def _scope(self, make: Callable[[], Any]) -> "_Scope":
+        return _Scope(make, self._choice, self._note_eager_scope)
 
     def _note_eager_scope(self) -> None:
         self._session.machine.ledger.note(
@@ -68,9 +63,21 @@ class Placement:
 class _Scope:
     """One of TensorFlow's device scopes, which also records the choice. An eager one can be entered many times."""
 
-    def __init__(self, scope: Any, choice: _Choice, on_eager_tpu: Callable[[], None]) -> None:
-        self._scope, self._choice, self._on_eager_tpu = scope, choice, on_eager_tpu
+    def __init__(self, make: Callable[[], Any], choice: _Choice, on_eager_tpu: Callable[[], None]) -> None:
+        self._make, self._choice, self._on_eager_tpu = make, choice, on_eager_tpu
+        self._scope = make()
         self._outer: list[tuple[str, bool]] = []
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """In a graph a scope is also a decorator, which makes a new scope for each call."""
+
+        @wraps(function)
+        def in_scope(*args: Any, **kwargs: Any) -> Any:
+            with _Scope(self._make, self._choice, self._on_eager_tpu):
+                return function(*args, **kwargs)
+
+        return in_scope
 
     def __enter__(self) -> None:
         choice, is_eager = self._choice, tf.executing_eagerly()
