@@ -23,7 +23,7 @@ from tpusim.session import Session
 
 
 def estimate_job(session: Session, job: GraphJob) -> Estimate:
-    program = GraphProgram(session, job.graph, {}, auto_cluster=job.auto_cluster)
+    program = GraphProgram(session, job.graph, auto_cluster=job.auto_cluster)
     total, assumed = Tally(), Assumed()
 
     def add(fetches: Sequence[Ref], targets: Sequence[str], times: int) -> None:

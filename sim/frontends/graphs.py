@@ -26,8 +26,8 @@ from tpusim.host.interpreter import Callbacks, Interpreter
 from tpusim.jit.pipeline import Step, cluster_step, place_step
 from tpusim.lowering.ops.communication import NEEDS_STATIC_SHAPE
 from tpusim.passes.approximations import approximations
-from tpusim.passes.mirror import unportable_mirrors
 from tpusim.passes.pipeline import split_graph
+from tpusim.passes.portability import host_ops_in_cases, moved_shapes
 from tpusim.passes.soften import AUTOMATIC_HOST_COMPUTE, allow_soft_placement
 from tpusim.passes.vocabulary import CORE_ONLY
 from tpusim.session import Session
@@ -94,10 +94,20 @@ def final_nodes(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.name not in used and "_tpu_replicate" not in node.attrs]
 
 
+def _check_portability(split: Graph, session: Session) -> None:
+    if refusals := list(host_ops_in_cases(split)):
+        raise CompileError(*refusals)
+    for finding in moved_shapes(split):
+        session.machine.ledger.note(finding)
+
+
 class GraphProgram:
     """A graph after the passes, in a session."""
 
-    def __init__(self, session: Session, graph: Graph, callbacks: Callbacks, *, auto_cluster: bool = False) -> None:
+    def __init__(
+        self, session: Session, graph: Graph, callbacks: Callbacks | None = None, *, auto_cluster: bool = False
+    ) -> None:
+        """Only a scenario has `callbacks`. It never meets TensorFlow's bridges, so their limits do not bind it."""
         session.dumper.write_graph("input", graph)
         self._session = session
         self._auto_cluster = auto_cluster
@@ -116,11 +126,13 @@ class GraphProgram:
                 raise refusal from None
         if not self._refusal:
             session.dumper.write_split(self._graph)
-        for finding in (*unportable_mirrors(self._graph), *approximations(graph, session.tpu)):
+            if callbacks is None:
+                _check_portability(self._graph, session)
+        for finding in approximations(graph, session.tpu):
             session.machine.ledger.note(finding)
         if session.harness.estimator:
             self._graph = session.harness.estimator.host_side(self._graph)
-        self._interpreter = Interpreter(self._graph, session, callbacks)
+        self._interpreter = Interpreter(self._graph, session, callbacks or {})
         self._schedules: dict[tuple[object, ...], Schedule] = {}
 
     def prepare(self, feeds: Mapping[Ref, Array], fetches: Sequence[Ref], targets: Sequence[str]) -> Schedule:
@@ -231,7 +243,7 @@ class GraphProgram:
 
 def run_job(session: Session, job: GraphJob) -> dict[str, Array]:
     """The last step's fetches."""
-    program, feeds = GraphProgram(session, job.graph, {}, auto_cluster=job.auto_cluster), job.feeds()
+    program, feeds = GraphProgram(session, job.graph, auto_cluster=job.auto_cluster), job.feeds()
     fetches, targets = job.refs(job.fetches), [ref.node for ref in job.refs(job.targets)]
     program.prepare(feeds, fetches, targets)
     program.check_memory(feeds, fetches, targets)
@@ -244,7 +256,7 @@ def run_job(session: Session, job: GraphJob) -> dict[str, Array]:
 
 
 def compile_job(session: Session, job: GraphJob) -> dict[str, Array]:
-    program = GraphProgram(session, job.graph, {}, auto_cluster=job.auto_cluster)
+    program = GraphProgram(session, job.graph, auto_cluster=job.auto_cluster)
     fetches, targets, init = job.refs(job.fetches), job.refs(job.targets), job.refs(job.init)
     if job.auto_cluster and (fetches or targets):  # Each step has clusters of its own.
         for each in init:

@@ -7,7 +7,7 @@ from itertools import count
 from tpusim.devices.faults import CompileError
 from tpusim.graph.calls import WHILE_OPS, reachable_functions
 from tpusim.graph.dtypes import DType
-from tpusim.graph.ir import Function, Graph, Node, Ref
+from tpusim.graph.ir import Function, Graph, Node, Ref, Shape
 from tpusim.graph.ops import compiles_for_tpu
 from tpusim.graph.verify import describe
 from tpusim.lowering.precision import is_product
@@ -15,7 +15,7 @@ from tpusim.passes.clusters import Cluster, Site, map_clusters
 from tpusim.passes.edit import Names, outputs, with_attrs, without_attrs
 from tpusim.passes.isolate import passes_on, private_functions
 from tpusim.passes.variable_uses import Place, variable_uses
-from tpusim.passes.vocabulary import CORE_ONLY, LABEL, PRIVATE, first_argument, on_host
+from tpusim.passes.vocabulary import CORE_ONLY, LABEL, MOVED_SHAPE, PRIVATE, first_argument, on_host
 
 _TO_THE_HOST = (
     "Wrap it in tf.compat.v1.tpu.outside_compilation, or call tf.config.set_soft_device_placement(True) before tracing"
@@ -45,6 +45,10 @@ def mark_host_ops(graph: Graph) -> Graph:
     if problems:
         raise CompileError(*dict.fromkeys(problems))
     return result
+
+
+def _lacks_shapes(node: Node) -> bool:
+    return "PyFunc" in node.op and not all(shape.is_known for shape in node.attrs.get("_output_shapes", [Shape()]))
 
 
 class _Marking:
@@ -102,7 +106,9 @@ class _Marking:
                 node = without_attrs(node, LABEL) if on_host(node) else node
             elif not on_host(node):
                 if self._states_a_host_shape(place):
-                    given[place] = given[Place(place.function, place.function.by_name[node.inputs[0].node])]
+                    source = place.function.by_name[node.inputs[0].node]
+                    given[place] = given[Place(place.function, source)]
+                    node = with_attrs(node, {MOVED_SHAPE: True}) if _lacks_shapes(source) else node
                 else:
                     given[place] = labels.fresh(f"auto{next(numbers)}")
                 node = with_attrs(node, {LABEL: given[place].encode()})

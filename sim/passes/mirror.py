@@ -1,19 +1,14 @@
 """Split a branch, loop or call that holds host ops into one node for the core and one that mirrors it on the host."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tpusim.channels.faults import Finding
-from tpusim.devices.hlo.ir import Origin
 from tpusim.graph.calls import CASE_OPS, IF_OPS, WHILE_OPS
 from tpusim.graph.dtypes import DType
-from tpusim.graph.ir import Function, Graph, Node, Ref
+from tpusim.graph.ir import Function, Node, Ref
 from tpusim.graph.ops import make_node
 from tpusim.passes.edit import Library, Rewiring, argument, keep_outputs, with_arguments, with_functions
 from tpusim.passes.halves import Halves
-
-_CASE_KEY = re.compile(r"oc_case_index_(.+)_dtoh_0")
 
 
 @dataclass(frozen=True)
@@ -56,18 +51,6 @@ def mirror(node: Node, first: int, parts: Sequence[Halves], library: Library, re
     host = with_functions(host, [library.add(each) for each in functions])
     core = core if core.op in library.functions else replace(core, op=op)  # It is no longer stateless.
     return Mirror(core, make_node(name, op, host.inputs, host.attrs, source=node.source))
-
-
-def unportable_mirrors(graph: Graph) -> Iterator[Finding]:
-    """For a split graph, the mirrors that neither of TensorFlow's bridges would have made."""
-    for node in (node for body in (graph, *graph.functions.values()) for node in body.nodes):
-        if node.op == "XlaSendToHost" and (match := _CASE_KEY.fullmatch(node.text("key"))):
-            yield Finding(
-                "host_ops_in_case",
-                f"{Origin('Case', match[1], node.source)} holds ops that run on the host. That works here, but "
-                "TensorFlow cannot split a Case, so it would not compile for a real TPU.\n"
-                "  fix: write it as nested tf.cond, or move the host ops out of its branches.",
-            )
 
 
 def _host_names(node: Node, count: int) -> tuple[list[str], str, str]:

@@ -19,6 +19,7 @@ ORDINAL_PLACEHOLDER = "_TPUDeviceOrdinalPlaceholder"
 PRIVATE = "_xla_single_call_site"
 TRANSFER_CORE = "_xla_logical_core"
 STAND_IN = "_stands_in"  # Ours. On a VarHandleOp: a temporary variable, which a core may have too.
+MOVED_SHAPE = "_moved_shape"  # Ours. It states the shape of a py_function's result, and followed it to the host.
 
 PARTITIONED_INPUTS = ("TPUPartitionedInput", "TPUPartitionedInputV2")
 PARTITIONED_OUTPUTS = ("TPUPartitionedOutput", "TPUPartitionedOutputV2")

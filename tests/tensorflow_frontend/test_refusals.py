@@ -197,12 +197,34 @@ def test_a_step_inside_a_dataset_s_own_loop_gives_one_error(strategy):
     assert "iter(dataset)" in finding.message
 
 
+@pytest.mark.parametrize("is_set", [False, True])
 @pytest.mark.parametrize("state_shape", [tf.ensure_shape, tf.reshape])
-def test_the_shape_of_a_py_function_can_be_stated_after_it(strategy, state_shape):
+def test_the_shape_of_a_py_function_can_be_stated_after_it(simulator, strategy, state_shape, is_set):
     tf.config.set_soft_device_placement(True)
 
     @tf.function
     def replica(x):
-        return state_shape(tf.numpy_function(np.sort, [-x], x.dtype), [3]) * 2
+        y = tf.numpy_function(np.sort, [-x], x.dtype)
+        if is_set:
+            y.set_shape([3])
+        return state_shape(y, [3]) * 2
 
     assert strategy.run(replica, (tf.constant([1, 3, 2]),)).values[0].numpy().tolist() == [-6, -4, -2]
+    assert [finding.kind for finding in simulator.report().findings] == ["shape_stated_on_core"] * (not is_set)
+
+
+@pytest.mark.parametrize("is_automatic", [False, True])
+def test_host_ops_in_a_case_are_refused(strategy, is_automatic):
+    tf.config.set_soft_device_placement(is_automatic)
+
+    def on_the_host(x):
+        if is_automatic:
+            return tf.strings.to_number(tf.strings.as_string(x))
+        return tf.compat.v1.tpu.outside_compilation(tf.sin, x)
+
+    def replica(index, x):
+        return tf.switch_case(index, [lambda: x, lambda: on_the_host(x * 2) + 1, lambda: -x])
+
+    (message,) = messages(strategy, replica, tf.constant(1), tf.constant(1.0))
+    assert "cannot split a Case" in message
+    assert line_of("switch_case") in message

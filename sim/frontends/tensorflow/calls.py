@@ -57,7 +57,7 @@ class _Program:
         self._inputs = call.inputs
         self._outputs = [Ref(call.name, slot) for slot in range(len(call.dtypes))]
         self._targets = [call.name]
-        self._program = GraphProgram(session, graph, {})
+        self._program = GraphProgram(session, graph)
 
     def run(self, values: Sequence[Any]) -> Sequence[Any]:
         return self._program.evaluate(dict(zip(self._inputs, values, strict=True)), self._outputs, self._targets)
