@@ -76,7 +76,7 @@ def sections(report: Report) -> Iterator[tuple[str, Sequence[str]]]:
     if report.memory["peak_bytes"]:
         peak, arguments = (format_bytes(report.memory[key]) for key in ("peak_bytes", "argument_bytes"))
         yield "memory", [f"{peak} at the peak on the fullest core, with {arguments} of arguments"]
-    if report.launches:
+    if report.launches and report.digest:
         yield "digest", [report.digest]
 
 

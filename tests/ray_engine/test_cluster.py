@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import tpusim
-from support.ray_nodes import PATIENCE_SECONDS, free_port, running_cluster, wait_until
+from support.ray_nodes import PATIENCE_SECONDS, descendants, free_port, running_cluster, wait_until
 
 SCRIPT = """
 import os, sys, numpy as np, tpusim
@@ -82,6 +82,26 @@ def test_a_wrong_token_is_bad_input(cluster, tmp_path):
     run = run_script(tmp_path, cluster, RAY_AUTH_TOKEN="0" * 64)
     assert (run.finish(), run.process.returncode) == (None, 2)
     assert "RAY_AUTH_TOKEN" in run.err
+
+
+def test_a_cluster_without_authentication_is_joined_only_on_request(tmp_path):
+    with running_cluster(nodes=1, RAY_AUTH_MODE="disabled") as cluster:
+        run = run_script(tmp_path, cluster, RAY_AUTH_MODE="token")
+        assert (run.finish(), run.process.returncode) == (None, 2)
+        assert "authentication off" in run.err
+        assert "RAY_AUTH_MODE=disabled" in run.err
+        assert run_script(tmp_path, cluster).finish()["status"] == "ok"
+
+
+def test_a_dead_head_is_named_in_a_report(tmp_path):
+    with running_cluster(nodes=1) as cluster:
+        run = run_script(tmp_path, cluster)
+        run.wait_for_first_step()
+        (head,) = (process for process in descendants(cluster.nodes[0].pid) if process.name() == "gcs_server")
+        head.kill()
+        report = run.finish(steps=10**5)
+        assert (report["status"], run.process.returncode) == ("device_lost", 1), run.err
+        assert f"[device_lost] The Ray head at {cluster.address} died." in run.err
 
 
 def test_a_node_needs_this_version_of_tpusim(cluster, tmp_path):

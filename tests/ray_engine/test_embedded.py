@@ -1,5 +1,6 @@
 """The instance that tpusim starts for itself, seen from outside the process."""
 
+import json
 import os
 import re
 import shutil
@@ -162,10 +163,98 @@ def test_a_script_on_host_0_has_streams_and_signals_as_under_python(start):
     assert command.err.startswith("warned\n")
 
 
-def test_the_death_of_the_only_node_is_a_lost_device(start):
-    command = start(TRAINING + "    train(10**9)", (sys.executable, "-m", "tpusim", "run"))
+def daemon(command, name):
+    (process,) = (process for process in command.started if is_alive(process) and process.name() == name)
+    return process
+
+
+IN_THE_CALLER = """
+    import sys, jax.numpy as jnp, tpusim
+
+    try:
+        with tpusim.simulate_jax("v5e-4", cores_per_actor=4) as sim:
+            print(jnp.ones(3).sum(), flush=True)
+            while True:
+                jnp.ones(3).sum().block_until_ready()
+    except tpusim.DeviceLost as lost:
+        sys.exit(f"{sim.report().status}: {lost}")
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "said"),
+    [
+        ("raylet", signal.SIGKILL, "The raylet of the Ray head that tpusim started died"),
+        ("gcs_server", signal.SIGKILL, "The GCS server of the Ray head that tpusim started died"),
+        ("gcs_server", signal.SIGSTOP, "The GCS server of the Ray head that tpusim started stopped answering"),
+    ],
+)
+def test_a_lost_head_is_named_in_a_report(start, tmp_path, name, number, said):
+    command = start(TRAINING + "    train(10**9)", (sys.executable, "-m", "tpusim", "run"), ("--json", "report.json"))
     command.follow_until(lambda: command.out)
-    (raylet,) = (process for process in command.started if is_alive(process) and process.name() == "raylet")
-    raylet.kill()
+    daemon(command, name).send_signal(number)
     assert command.finish() == 1
-    assert "[device_lost]" in command.err, command.err
+    assert f"[device_lost] {said}" in command.err
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["status"], report["launches"] > 0) == ("device_lost", True)
+
+
+def test_a_caller_that_is_host_0_outlives_its_raylet(start):
+    pytest.importorskip("jax")
+    command = start(IN_THE_CALLER)
+    command.follow_until(lambda: command.out)
+    daemon(command, "raylet").kill()
+    assert command.finish() == 1
+    assert command.err.startswith("device_lost: The raylet of the Ray head that tpusim started died"), command.err
+
+
+def test_an_interrupted_script_on_host_0_has_a_report(start, tmp_path):
+    script = TRAINING.replace(", cores_per_actor=8", "") + "    train(10**9)"
+    flags = ("--cores-per-actor", "8", "--json", "report.json")
+    command = start(script, (sys.executable, "-m", "tpusim", "run"), flags)
+    command.follow_until(lambda: command.out)
+    os.killpg(command.process.pid, signal.SIGINT)
+    assert command.finish() == 130
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["status"], report["launches"] > 0, report["digest"]) == ("interrupted", True, "")
+
+
+@pytest.mark.parametrize("first", ["", "import ray"])
+def test_it_takes_no_setting_from_the_shell(start, tmp_path, monkeypatch, first):
+    (tmp_path / "hook.py").write_text("def upload(environment):\n    open('uploaded', 'w')\n    return environment")
+    weakening = {"RAY_AUTH_MODE": "disabled", "RAY_RUNTIME_ENV_HOOK": "hook.upload", "RAY_USAGE_STATS_ENABLED": "1"}
+    for name, value in weakening.items():
+        monkeypatch.setenv(name, value)
+    script = f"""
+        {first}
+        import os, tpusim
+        with tpusim.Simulator(engine="ray"):
+            import ray
+            print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_MODE"], flush=True)
+            input()
+    """
+    command = start(script)
+    command.follow_until(lambda: command.out)
+    address, mode = command.out.split()
+    stranger = f"from ray._raylet import GcsClient; GcsClient(address={address!r}).internal_kv_exists(b'key', None)"
+    refused = subprocess.run([sys.executable, "-c", stranger], capture_output=True, text=True, check=False)
+    environment = daemon(command, "gcs_server").environ()
+    command.process.stdin.write(b"\n")
+    assert command.finish() == 0, command.err
+    assert "AuthenticationError" in refused.stderr
+    assert (mode, environment["RAY_USAGE_STATS_ENABLED"]) == ("disabled", "0")
+    assert not (tmp_path / "uploaded").exists()
+
+
+def test_under_uv_it_uploads_no_folder(start, tmp_path):
+    """Ray knows `uv run` by the command line of a parent process."""
+    (tmp_path / "uv").symlink_to(sys.executable)
+    (tmp_path / "run").write_text(f"import subprocess; exit(subprocess.call([{sys.executable!r}, 'script.py']))")
+    script = """
+        import tpusim
+        with tpusim.Simulator(engine="ray"):
+            import ray
+            print(ray.get_runtime_context().runtime_env)
+    """
+    command = start(script, (tmp_path / "uv", "run"))
+    assert (command.finish(), command.out, command.err) == (0, "{}\n", "")

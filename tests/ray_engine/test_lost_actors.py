@@ -63,3 +63,15 @@ def test_the_loss_is_named_and_the_recording_replays(tmp_path, victim, named, bu
     assert named in report.findings[0].message
     assert replayed.launches >= 1
     wait_until(lambda: not any(map(is_alive, pids.values())), "every actor is gone")
+
+
+@pytest.mark.parametrize(("victim", "named"), [("core 9", "cores 8-15"), ("host 0", "host 0")])
+def test_a_frozen_process_is_not_said_to_have_died(victim, named):
+    with tpusim.Simulator("v5e-16", cores_per_actor=8) as sim:
+        step = quick(sim)
+        step(np.ones(16))
+        pids = {device.name: device.pid for device in sim.report().devices}
+        os.kill(pids[victim], signal.SIGSTOP)
+        with pytest.raises(tpusim.DeviceLost, match=f"process of {named} stopped answering and is suspended"):
+            step(np.ones(16))
+    wait_until(lambda: not any(map(is_alive, pids.values())), "every actor is gone")

@@ -10,11 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-
-# isort: split
-import psutil  # Ray brings it.
 
 PATIENCE_SECONDS = 240
 
@@ -63,11 +61,12 @@ def free_port():
 class Cluster:
     """Each node is a process tree of its own. Whoever joins needs `environment`, which holds the token."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **environment):
         from tpusim.engines.embedded import quiet_environment  # Not at the top: a node may have no tpusim.
 
         self.address = f"127.0.0.1:{free_port()}"
         self.environment = os.environ | quiet_environment(folder) | {"PYTHONUNBUFFERED": "1", "RAY_TMPDIR": str(folder)}
+        self.environment |= environment
         self.nodes = []
         self._folder = folder
 
@@ -102,9 +101,9 @@ class Cluster:
 
 
 @contextmanager
-def running_cluster(nodes, *, forking=True):
+def running_cluster(nodes, *, forking=True, **environment):
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        cluster = Cluster(Path(folder))
+        cluster = Cluster(Path(folder), **environment)
         try:
             for _ in range(nodes):
                 cluster.add_node(forking=forking)
