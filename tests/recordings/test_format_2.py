@@ -1,0 +1,29 @@
+"""What every later release owes to recordings of format 2. These files are never rewritten."""
+
+from pathlib import Path
+
+import pytest
+
+import tpusim
+
+FOLDER = Path(__file__).parent / "format_2"
+
+
+@pytest.mark.parametrize(
+    ("name", "tolerance", "status", "launches"),
+    [("floats", 0, "ok", 8), ("deadlock", 1e-3, "deadlock", 2), ("restart", 1e-2, "ok", 26)],
+)
+def test_it_replays(name, tolerance, status, launches):
+    report = tpusim.replay(FOLDER / f"{name}.tpurec", tolerance=tolerance)
+    assert (report.status, report.launches) == (status, launches), report
+
+
+@pytest.mark.parametrize(
+    ("scale", "tolerance", "status"),
+    [("1", 0, "ok"), ("1.00001", 0, "diverged"), ("1.00001", 1e-3, "ok"), ("1.01", 1e-3, "diverged")],
+)
+def test_it_still_serves_as_the_golden_of_its_program(tmp_path, scale, tolerance, status):
+    tpusim.run(FOLDER / "floats.py", args=[scale], record=tmp_path / "today.tpurec", executor="numpy")
+    report = tpusim.diff(FOLDER / "floats.tpurec", tmp_path / "today.tpurec", tolerance=tolerance)
+    assert report.status == status, report
+    assert report.ok or "step 6" in report.findings[0].message
