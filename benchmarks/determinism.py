@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tpusim.engines.ray_instance import INSTANCE
+from tpusim.runtime.engines.ray_instance import INSTANCE
 
 PROGRAMS, SAMPLE = 1000, 8
 TESTS = str(Path(__file__).resolve().parents[1] / "tests")

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import tpusim
-from tpusim.borrowed.private import without_autotuning
+from tpusim.tf.private import without_autotuning
 
 REPLICAS = 8
 WARM_UP_STEPS = 5

@@ -12,7 +12,7 @@ import numpy as np
 import ray
 
 import tpusim
-from tpusim.engines.ray_instance import INSTANCE
+from tpusim.runtime.engines.ray_instance import INSTANCE
 
 
 @ray.remote(num_cpus=0)

@@ -1,31 +1,63 @@
-"""What the simulator finds wrong with a program."""
+"""The ways in which a program can fail, and input that cannot be used at all."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+from tpusim.channels.findings import Finding
 
 
-@dataclass(frozen=True)
-class Finding:
-    """One thing the user should know. The message gives cause, place and remedy."""
-
-    kind: str
-    message: str
+class InputError(ValueError):
+    """A file, flag or argument cannot be used, so nothing was simulated. The message names the cause."""
 
 
 class Fault(Exception):
-    """The simulated program is at fault. Each argument is one finding, or the message of one."""
+    """The simulated program is at fault. Each argument is a finding, or the cause of one that the keywords complete."""
 
     status: ClassVar[str]
 
-    def __init__(self, *findings: Finding | str) -> None:
-        super().__init__(*(Finding(self.status, each) if isinstance(each, str) else each for each in findings))
+    def __init__(
+        self,
+        *findings: Finding | str,
+        remedy: str = "",
+        places: Sequence[str] = (),
+        details: Sequence[str] = (),
+        code: str = "",
+    ) -> None:
+        super().__init__(
+            *(
+                Finding(self.status, each, remedy, places, details, code) if isinstance(each, str) else each
+                for each in findings
+            )
+        )
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         return self.args
 
+    def copy(self) -> Self:
+        """One to keep. The traceback of one that was raised holds the failed step's arrays."""
+        return type(self)(*self.findings)
+
     def __str__(self) -> str:
         return "\n".join(finding.message for finding in self.findings)
+
+
+class CompileError(Fault):
+    """The program would not compile for a TPU."""
+
+    status = "compile_error"
+
+
+class OutOfMemory(Fault):
+    """The program does not fit in a core's HBM."""
+
+    status = "out_of_memory"
+
+
+class Deadlock(Fault):
+    """Every device is blocked and nothing is in flight."""
+
+    status = "deadlock"
 
 
 class ChannelError(Fault):
@@ -34,7 +66,27 @@ class ChannelError(Fault):
     status = "channel_error"
 
 
-class Deadlock(Fault):
-    """Every device is blocked and nothing is in flight."""
+class RuntimeFault(Fault):
+    """An op failed on the values that it was given."""
 
-    status = "deadlock"
+    status = "runtime_error"
+
+
+class DeviceLost(Fault):
+    """The process behind a host or core died."""
+
+    status = "device_lost"
+
+
+class Unverified(Fault):
+    """Nothing was found wrong, but something that matters could not be checked."""
+
+    status = "unverified"
+
+
+def endless_loop(device: str, place: str, limit: int) -> RuntimeFault:
+    return RuntimeFault(
+        f"{device} passed the limit of {limit:,} loop iterations at {place}, so the loop may never end.",
+        remedy="check its condition, or raise --max-iterations.",
+        places=[place],
+    )

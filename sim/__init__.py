@@ -8,13 +8,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tpusim.api import compile, diff, estimate, explore, replay, run
-    from tpusim.channels.faults import ChannelError, Deadlock, Fault, Finding
-    from tpusim.devices.faults import CompileError, DeviceLost, InputError, OutOfMemory, RuntimeFault
-    from tpusim.estimating.report import Estimate
+    from tpusim.channels.faults import (
+        ChannelError,
+        CompileError,
+        Deadlock,
+        DeviceLost,
+        Fault,
+        InputError,
+        OutOfMemory,
+        RuntimeFault,
+    )
+    from tpusim.channels.findings import Finding
     from tpusim.frontends.frameworks import simulate_jax, simulate_tensorflow
-    from tpusim.report import Report
-    from tpusim.simulator import Simulator
-    from tpusim.tracing import (
+    from tpusim.frontends.scenario import (
         Step,
         Tensor,
         TensorSpec,
@@ -35,17 +41,20 @@ if TYPE_CHECKING:
         switch,
         while_loop,
     )
+    from tpusim.report.estimate import Estimate
+    from tpusim.report.report import Report
+    from tpusim.runtime.simulator import Simulator
 else:
     # A name is loaded on first use, because pytest imports this package in every project. The lightest come first.
     _HOMES = (
+        "channels.findings",
         "channels.faults",
-        "devices.faults",
-        "report",
-        "estimating.report",
-        "simulator",
+        "report.report",
+        "report.estimate",
+        "runtime.simulator",
         "api",
         "frontends.frameworks",
-        "tracing",
+        "frontends.scenario",
     )
 
     def __getattr__(name):

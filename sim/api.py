@@ -8,15 +8,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack, cast
 
-from tpusim.devices.faults import InputError
+from tpusim.channels.faults import InputError
 from tpusim.devices.hardware.slices import find_slice
-from tpusim.devices.injection import parse_injection
-from tpusim.estimating.report import Estimate
-from tpusim.harness import Harness
-from tpusim.outputs import Outputs
-from tpusim.programs import PathLike, ProgramOptions, Purpose, Runnable, listed, load
-from tpusim.report import Report
-from tpusim.settings import Choices, Settings, refuse_unknown_keywords
+from tpusim.devices.machine.injection import parse_injection
+from tpusim.frontends.loading import PathLike, ProgramOptions, Purpose, Runnable, listed, load
+from tpusim.frontends.scripts.uses import read_uses
+from tpusim.report.estimate import Estimate
+from tpusim.report.report import Report
+from tpusim.runtime.harness import Harness, recorded
+from tpusim.support.settings import Choices, Settings, refuse_unknown_keywords
+from tpusim.verbs.outputs import Outputs
+
+_DATA_SUFFIXES = (".json", ".npz", ".html")  # Of outputs that would replace any such file.
 
 
 class Options(Choices, ProgramOptions, total=False):
@@ -45,8 +48,6 @@ def run(
         runnable = _load(program, options, keeps_timeline=files.need_timeline)
         if files.record is None:
             return runnable(Harness())
-        from tpusim.recordings.container import recorded
-
         return recorded(files.record, runnable)
 
     return files.deliver(verb, _unstarted(options))
@@ -85,7 +86,7 @@ def estimate(
 
     Several slices, in a list or with commas between them, are compared. A script is stopped after `max_launches`.
     """
-    from tpusim.estimating.verb import estimate_on_each
+    from tpusim.verbs.estimate.verb import estimate_on_each
 
     refuse_unknown_keywords(options, ProgramOptions)
     files = Outputs(_inputs(program, {**options, "tpu": tpu}), json=json, html=html)
@@ -110,7 +111,7 @@ def explore(
 
     The default tolerance passes over the rounding of a sum taken in another order.
     """
-    from tpusim.exploration.search import Explorer
+    from tpusim.verbs.explore.search import Explorer
 
     if schedules < 1 or not tolerance >= 0:
         raise InputError("Exploring takes at least 1 schedule, and a tolerance of 0 or more.")
@@ -136,8 +137,8 @@ def replay(
     html: PathLike | None = None,
 ) -> Report:
     """Run a recording's programs again and check them. The status is the recorded run's, `diverged` or `unverified`."""
-    from tpusim.recordings.reading import open_recording
-    from tpusim.recordings.replayer import replay_recording
+    from tpusim.recording.reading import open_recording
+    from tpusim.verbs.replay.replayer import replay_recording
 
     files = Outputs([recording], json=json, trace=trace, html=html)
     choices = Settings().override(
@@ -157,16 +158,18 @@ def replay(
 
 def diff(first: PathLike, second: PathLike, *, tolerance: float = 0.0, json: PathLike | None = None) -> Report:
     """Compare two recordings. The status is `ok` if they agree, and otherwise `diverged` or `unverified`."""
-    from tpusim.recordings.diff import diff_files
+    from tpusim.verbs.replay.diff import diff_files
 
     files = Outputs([first, second], json=json)
     return files.deliver(lambda: diff_files(Path(first), Path(second), tolerance), Report(tpu="", engine="local"))
 
 
 def _inputs(program: object, options: Mapping[str, Any]) -> Iterator[PathLike]:
-    """All that may name a file which the run reads. A script's arguments often do."""
+    """All that may name a file which the run reads. A script's arguments often do, and so may its own text."""
     tpu = options.get("tpu") or ()
     arguments = [part for each in options.get("args") or () for part in (each, str(each).partition("=")[2])]
+    if isinstance(program, str | os.PathLike) and Path(program).suffix.lower() == ".py" and os.path.isfile(program):
+        arguments += (text for text in read_uses(Path(program)).texts if text.endswith(_DATA_SUFFIXES))
     for each in (program, options.get("inputs"), tpu, *listed(tpu), *arguments):
         if isinstance(each, str | os.PathLike):
             yield each

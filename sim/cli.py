@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 import tpusim
-from tpusim.bundled import bundled_scenarios, headline
-from tpusim.devices.faults import InputError
+from tpusim.channels.faults import InputError
 from tpusim.flags import make_parser
-from tpusim.interrupts import INTERRUPTS, Terminated, exit_code, raising_on_sigterm
+from tpusim.frontends.bundled import bundled_scenarios, headline
+from tpusim.runtime.interrupts import INTERRUPTS, Terminated, exit_code, raising_on_sigterm
 
 _BAD_INPUT = 2
 

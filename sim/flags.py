@@ -1,8 +1,9 @@
 """The command line's verbs and flags. Each is named after a function of `tpusim` and its keywords."""
 
 from argparse import SUPPRESS, Action, ArgumentParser
+from contextlib import suppress
 
-from tpusim.settings import CHOICES
+from tpusim.support.settings import CHOICES
 
 
 class _ShowVersion(Action):
@@ -11,7 +12,8 @@ class _ShowVersion(Action):
     def __call__(self, parser: ArgumentParser, *arguments: object, **keywords: object) -> None:
         from importlib.metadata import version
 
-        print("tpusim", version("tpusim"))
+        with suppress(OSError):  # As argparse does for --help.
+            print("tpusim", version("tpusim"), flush=True)
         parser.exit()
 
 

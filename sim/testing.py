@@ -21,7 +21,7 @@ import tpusim
 if TYPE_CHECKING:
     from tpusim import Report, Simulator
     from tpusim.api import Options
-    from tpusim.programs import PathLike
+    from tpusim.frontends.loading import PathLike
 
 __all__ = ["Golden", "assert_within"]
 
@@ -101,6 +101,8 @@ class Golden:
             recording = self._scratch / "run.tpurec"
             options.setdefault("executor", "numpy")
             report = tpusim.run(subject, record=recording, **options)
+        if report.status == "unverified" or (report.status == "runtime_error" and not _has_run(report)):
+            pytest.fail(str(report), pytrace=False)
         if report.ok and not (report.launches or report.outputs):
             pytest.fail(_NOTHING_RAN, pytrace=False)
         if self._request.config.getoption(_UPDATE_FLAG):
@@ -113,8 +115,8 @@ class Golden:
 
     def _update(self, recording: Path, report: Report, tolerance: float) -> tuple[str, str, str]:
         """What became of the golden, its name, and how it differs."""
-        from tpusim.folders import shown_path
-        from tpusim.writing import replacing
+        from tpusim.report.folders import shown_path
+        from tpusim.support.writing import replacing
 
         name = shown_path(self.path, self._request.config.rootpath)
         if not self.path.exists():
@@ -136,15 +138,15 @@ class Golden:
         return change, name, detail.partition("\n")[0]
 
     def _ended_well(self) -> bool:
-        from tpusim.recordings.reading import open_recording
+        from tpusim.recording.reading import open_recording
 
         with suppress(tpusim.InputError), open_recording(self.path) as golden:
             return golden.status == "ok"
         return False
 
     def _difference(self, recording: Path, tolerance: float) -> str:
-        from tpusim.recordings.diff import diff_recordings
-        from tpusim.recordings.reading import open_recording
+        from tpusim.recording.reading import open_recording
+        from tpusim.verbs.replay.diff import diff_recordings
 
         try:
             with open_recording(self.path) as old, open_recording(recording) as new:
@@ -152,6 +154,10 @@ class Golden:
         except tpusim.InputError as error:
             return str(error)
         return "" if found.ok else f"{found.status}: " + "\n".join(finding.message for finding in found.findings)
+
+
+def _has_run(report: Report) -> bool:
+    return bool(report.launches or report.compilations or report.simulated_seconds)
 
 
 def _file_name(test: str) -> str:
@@ -195,7 +201,7 @@ def assert_within(
         for name, (used, limit) in budget.items()
         if limit is not None and used > limit
     ]
-    if report.ok and not (report.launches or report.compilations or report.simulated_seconds):
+    if report.ok and not _has_run(report):
         raise AssertionError(_NOTHING_RAN)
     if excess or report.exit_code:
         raise AssertionError(f"{'; '.join(excess) or 'The run failed'}.\n{report}")

@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def ray_instance():
     """One embedded Ray instance for all the tests that ask for it, since starting one takes seconds."""
-    from tpusim.engines.ray_instance import INSTANCE
+    from tpusim.runtime.engines.ray_instance import INSTANCE
 
     with INSTANCE.use():
         yield

@@ -1,4 +1,4 @@
-"""Write sim/graph/ops.json from the installed TensorFlow: one op a line, sorted.
+"""Write sim/tf/graph/ops.json from the installed TensorFlow: one op a line, sorted.
 
 Signatures come from the op registry. TPU support comes from the XLA kernel registry, to which a CPU build adds no TPU
 backend, so this script registers one, with the TPU's element types, before the kernels are instantiated. Python has no
@@ -18,7 +18,7 @@ from tensorflow.core.framework import op_def_pb2, types_pb2
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.framework import kernels
 
-TARGET = Path(__file__).resolve().parent.parent / "sim/graph/ops.json"
+TARGET = Path(__file__).resolve().parent.parent / "sim/tf/graph/ops.json"
 INSTALL = Path(tf.__file__).parent
 BACKEND = "XLA_TPU_JIT"
 

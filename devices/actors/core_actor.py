@@ -10,15 +10,15 @@ import ray
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 from threadpoolctl import threadpool_limits
 
-from tpusim.devices.actors.parcels import Envelope, Ticket, fetch, seal, stow, unseal
-from tpusim.devices.actors.shorthand import read_order, write_progress
-from tpusim.devices.collectives import Payload
-from tpusim.devices.core import Core, CoreOptions
-from tpusim.devices.executable import Executable
-from tpusim.devices.kernels import compile_kernels
-from tpusim.devices.lookalikes import Lookalikes
-from tpusim.devices.protocol import Process
-from tpusim.devices.sketches import sketch
+from tpusim.devices.actors.plain_tuples import read_order, write_progress
+from tpusim.devices.actors.serialization import Envelope, Ticket, fetch, seal, stow, unseal
+from tpusim.devices.compiler.executable import Executable
+from tpusim.devices.compiler.kernels import compile_kernels
+from tpusim.devices.core.collectives import Payload
+from tpusim.devices.core.core import Core, CoreOptions
+from tpusim.devices.core.protocol import Process
+from tpusim.devices.core.shared_results import SharedResults
+from tpusim.devices.hlo.sketches import sketch
 
 
 def this_process() -> Process:
@@ -70,10 +70,10 @@ class CoreActor:
     def advance(self, envelope: Envelope) -> Envelope:
         orders, tickets = unseal(envelope)
         shares = fetch(tickets) if tickets else {}
-        lookalikes = Lookalikes() if len(shares) > 1 else None
+        shared = SharedResults() if len(shares) > 1 else None
         progress, payloads = {}, {}
         for core, order in orders.items():
-            made, payload = self._cores[core].advance(read_order(order), shares.get(core), lookalikes)
+            made, payload = self._cores[core].advance(read_order(order), shares.get(core), shared)
             progress[core] = write_progress(made)
             if payload is not None:
                 payloads[core] = payload

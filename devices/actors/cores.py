@@ -14,16 +14,16 @@ from tpusim.devices.actors.core_actor import Combination, Loadable, this_cpu
 from tpusim.devices.actors.fleet import Answer, Fleet
 from tpusim.devices.actors.output import Printer
 from tpusim.devices.actors.packing import Seat
-from tpusim.devices.actors.parcels import Ticket, seal, unseal
 from tpusim.devices.actors.placement import Placement
+from tpusim.devices.actors.plain_tuples import read_progress, write_order
 from tpusim.devices.actors.relay import Surroundings
-from tpusim.devices.actors.shorthand import read_progress, write_order
-from tpusim.devices.core import CoreOptions
-from tpusim.devices.executable import Executable
+from tpusim.devices.actors.serialization import Ticket, seal, unseal
+from tpusim.devices.compiler.executable import Executable
+from tpusim.devices.compiler.kernels import export_machine_code
+from tpusim.devices.compiler.steps import Exchange
+from tpusim.devices.core.core import CoreOptions
+from tpusim.devices.core.protocol import Advancing, OnHost, Order, Process, Progress
 from tpusim.devices.hlo.types import Array
-from tpusim.devices.kernels import export_machine_code
-from tpusim.devices.planning.steps import Exchange
-from tpusim.devices.protocol import Advancing, OnHost, Order, Process, Progress
 
 _SAME_FOR_ALL = ("all-gather", "all-reduce")
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from tpusim.devices.actors.core_actor import CoreActor, this_process
 from tpusim.devices.actors.packing import Seat
-from tpusim.devices.actors.parcels import Envelope, unseal
 from tpusim.devices.actors.placement import Placement
 from tpusim.devices.actors.relay import HostRelay
+from tpusim.devices.actors.serialization import Envelope, unseal
 from tpusim.devices.actors.watch import Watch
-from tpusim.devices.core import CoreOptions
-from tpusim.devices.protocol import Process
+from tpusim.devices.core.core import CoreOptions
+from tpusim.devices.core.protocol import Process
 
 _RELAY_THREADS = 10  # One for each core of the largest host, a callback and a ping.
 

@@ -9,9 +9,9 @@ import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from tpusim.channels.faults import DeviceLost, InputError
 from tpusim.devices.actors.liveness import Address
 from tpusim.devices.actors.packing import Packing
-from tpusim.devices.faults import DeviceLost, InputError
 
 # A core is idle most of the time, and a laptop has fewer CPUs than a slice has cores. So a bundle claims the least
 # that Ray can count, which still keeps it off nodes without CPUs. The caller's node may well be one of those.

@@ -11,14 +11,13 @@ import ray
 from ray import cloudpickle
 from threadpoolctl import threadpool_limits
 
-from tpusim.channels.faults import Fault
+from tpusim.channels.faults import Fault, InputError
 from tpusim.devices.actors.core_actor import CoreActor, this_process
 from tpusim.devices.actors.output import Capture, Output
-from tpusim.devices.actors.parcels import Envelope, seal, unseal
 from tpusim.devices.actors.placement import Placement
-from tpusim.devices.core import CoreOptions
-from tpusim.devices.faults import InputError
-from tpusim.devices.protocol import Process
+from tpusim.devices.actors.serialization import Envelope, seal, unseal
+from tpusim.devices.core.core import CoreOptions
+from tpusim.devices.core.protocol import Process
 
 
 class Surroundings(NamedTuple):

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayError, RayTaskError
 
-from tpusim.channels.faults import Fault
+from tpusim.channels.faults import DeviceLost, Fault, InputError
 from tpusim.channels.waits import name_cores
 from tpusim.devices.actors.liveness import LOOK_SECONDS, SILENT_LOOKS, STOPPED_LOOKS, Daemon, Trouble, stopped_among
 from tpusim.devices.actors.placement import Placement
-from tpusim.devices.faults import DeviceLost, InputError
 
 _SLOW_LOOKS = 3  # After this many with no answer, it pays to ask another node what its process is doing.
 _VERDICT_SECONDS = 30

@@ -16,8 +16,8 @@ from tpusim.devices.cost.schedule import program_order
 from tpusim.devices.cost.timeline import Timeline
 from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.hlo.ir import COLLECTIVES, TRANSFERS, Instruction, Module
+from tpusim.devices.hlo.participants import Grid, participant_groups
 from tpusim.devices.hlo.types import ArrayType
-from tpusim.devices.planning.groups import Grid, participant_groups
 
 
 class Transfer(NamedTuple):

@@ -4,13 +4,13 @@ import heapq
 from collections import Counter
 from dataclasses import dataclass
 
+from tpusim.channels.faults import OutOfMemory
 from tpusim.devices.cost.fusion import Fused, Kernel
 from tpusim.devices.cost.graph import Graph
 from tpusim.devices.cost.layout import choose_layout, packed_bytes, padded_bytes
 from tpusim.devices.cost.liveness import Liveness
 from tpusim.devices.cost.narrowing import Narrowing
 from tpusim.devices.cost.node import Node
-from tpusim.devices.faults import OutOfMemory
 from tpusim.devices.hardware.chips import Chip
 from tpusim.devices.hlo.ir import Module
 from tpusim.devices.hlo.types import ArrayType

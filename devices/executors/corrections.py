@@ -63,12 +63,26 @@ def _library_call(emitter: Emitter, call: Instruction) -> int | None:
             size = np.abs(maker.attrs["literal"])
             if not ((size > 0) & (size < limits(size.dtype).smallest_normal)).any():
                 return x
-            return write.apply("select", _is_tiny(emitter, write, x), write.apply("multiply", x, write.full(x, 0)), x)
+            return _without_subnormals(emitter, write, x)
         return write.apply("subtract", x, write.zero_or_nan(x))
 
     if emitter.type_of(call.operands[0]).dtype not in _FLUSHED_TYPES:
         return None
     return emitter.add(replace(call, operands=tuple(map(flushed, call.operands))))
+
+
+def _flushed_result(emitter: Emitter, instruction: Instruction) -> int | None:
+    """A remainder, or the size of a complex number, may be one of its operands, bit for bit."""
+    is_plain_size = instruction.opcode == "abs" and kind(emitter.type_of(instruction.operands[0]).dtype) != "c"
+    if is_plain_size or getattr(instruction.type, "dtype", None) not in _FLUSHED_TYPES:
+        return None
+    write = Formulas(emitter, instruction)
+    x = (instruction.opcode != "abs" and _library_call(emitter, instruction)) or emitter.add(instruction)
+    return _without_subnormals(emitter, write, x)
+
+
+def _without_subnormals(emitter: Emitter, write: Formulas, x: int) -> int:
+    return write.apply("select", _is_tiny(emitter, write, x), write.apply("multiply", x, write.full(x, 0)), x)
 
 
 def _is_tiny(emitter: Emitter, write: Formulas, x: int) -> int:
@@ -114,11 +128,13 @@ def _square_root(emitter: Emitter, root: Instruction) -> int | None:
 
 
 _CORRECTIONS: Mapping[str, Callable[[Emitter, Instruction], int | None]] = {
+    "abs": _flushed_result,
     "atan2": _library_call,
     "cbrt": _library_call,
     "compare": _compare,
     "convert": _convert,
     "power": _power,
     "reduce-precision": _reduce_precision,
+    "remainder": _flushed_result,
     "sqrt": _square_root,
 }

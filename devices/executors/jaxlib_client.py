@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.devices.faults import InputError
+from tpusim.channels.faults import InputError
 from tpusim.devices.hlo.types import Array, ArrayType
 
 TESTED_VERSIONS = ((0, 10, 2), (0, 11))  # From the first, up to but not including the second.

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tpusim.devices.faults import InputError
+from tpusim.channels.faults import InputError
 from tpusim.devices.hardware.chips import Chip, builtin_chip, chip_names, custom_chip, suggestion
 
 Grid: TypeAlias = tuple[int, int, int]

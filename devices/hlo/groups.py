@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.devices.faults import InputError
+from tpusim.channels.faults import InputError
 from tpusim.devices.hlo.types import Array
 
 MAX_DEVICES = 2**20

@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from tpusim.devices.faults import CompileError, InputError
+from tpusim.channels.faults import CompileError, InputError
 from tpusim.devices.hlo.groups import read_groups
 from tpusim.devices.hlo.ir import Computation, Instruction, Module, Origin
 from tpusim.devices.hlo.opcodes import CUSTOM_CALLS, OPCODES

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.devices.faults import InputError
+from tpusim.channels.faults import InputError
 from tpusim.devices.hlo.elements import DTYPES, bit_width, kind
 from tpusim.devices.hlo.ir import Computation, Instruction
 from tpusim.devices.hlo.opcodes import BINARY, OPCODES, UNARY

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import Message
 
-from tpusim.devices.faults import CompileError, InputError
+from tpusim.channels.faults import CompileError, InputError
+from tpusim.devices.common.protos import load_messages
 from tpusim.devices.hlo.elements import DTYPES, ELEMENT_NAMES, bit_width
 from tpusim.devices.hlo.types import TOKEN, Array, ArrayType, TupleType, Type, Value
-from tpusim.devices.protos import load_messages
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**48

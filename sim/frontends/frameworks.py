@@ -10,15 +10,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Unpack
 
-from tpusim.devices.faults import InputError
+from tpusim.channels.faults import InputError
 from tpusim.devices.hardware.slices import Slice
-from tpusim.engines import Engine, open_on_caller
-from tpusim.harness import Harness
-from tpusim.session import Session
-from tpusim.settings import Choices, Settings
-from tpusim.simulator import Simulator
+from tpusim.runtime.engines import Engine, open_on_caller
+from tpusim.runtime.harness import Harness
+from tpusim.runtime.session import Session
+from tpusim.runtime.simulator import Simulator
+from tpusim.support.settings import Choices, Settings
 
-_FRAMEWORKS = ("jax", "tensorflow")
+FRAMEWORKS = frozenset({"jax", "tensorflow"})
 
 
 def _attached(framework: str, session: Session) -> AbstractContextManager[None]:
@@ -42,7 +42,7 @@ def _simulate(framework: str, tpu: str | None, record: Path | str | None, choice
     if not find_spec(framework):
         raise InputError(f"{framework} is not installed. Install tpusim with its `{framework}` extra.")
     with _CallerSimulator(tpu, record=record, **choices) as simulator, _attached(framework, simulator.session):
-        simulator._framework = framework
+        simulator._simulation.framework = framework
         yield simulator
 
 
@@ -67,7 +67,7 @@ class _AfterImport:
         self._callback = callback
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name) if name in _FRAMEWORKS else None
+        spec = PathFinder.find_spec(name) if name in FRAMEWORKS else None
         if spec and spec.loader:
             loader: Any = spec.loader
             execute = loader.exec_module
@@ -85,7 +85,7 @@ def attaching_frameworks(session: Session) -> Iterator[None]:
     """Attach to each framework when the script imports it: it may set the environment first, or never need it."""
     with ExitStack() as stack:
         hook = _AfterImport(lambda framework: stack.enter_context(_attached(framework, session)))
-        for framework in _FRAMEWORKS:
+        for framework in sorted(FRAMEWORKS):
             if framework in sys.modules:
                 stack.enter_context(_attached(framework, session))
         sys.meta_path.insert(0, hook)

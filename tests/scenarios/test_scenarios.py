@@ -4,14 +4,14 @@ import ast
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import tpusim
-from tpusim.bundled import bundled_scenarios, headline
+from support.paths import ROOT
+from tpusim.frontends.bundled import bundled_scenarios, headline
 
 SCENARIOS = bundled_scenarios()
 
@@ -164,4 +164,4 @@ def test_a_scenario_is_documented_and_uses_only_the_public_interface(name):
     assert imported <= {"numpy", "numpy.typing", "tpusim"}
     assert used <= set(tpusim.__all__)
     assert headline(SCENARIOS[name]).endswith(".")
-    assert f"| `{name}` |" in (Path(__file__).parents[2] / "docs/scenarios.md").read_text(encoding="utf-8")
+    assert f"| `{name}` |" in (ROOT / "docs/scenarios.md").read_text(encoding="utf-8")

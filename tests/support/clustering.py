@@ -5,11 +5,11 @@ import random
 import numpy as np
 
 from support.graphs import Builder
-from tpusim.graph.dtypes import DType
-from tpusim.graph.ir import Ref
-from tpusim.graph.writer import serialize_graph
-from tpusim.host.dataflow import needed_nodes
-from tpusim.jit.pipeline import Step, cluster_step
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import Ref
+from tpusim.tf.graph.writer import serialize_graph
+from tpusim.tf.host.dataflow import needed_nodes
+from tpusim.tf.passes.clustering.pipeline import Step, cluster_step
 
 X = np.array([[0.5, -1.0], [0.25, 2.0]], np.float32)
 

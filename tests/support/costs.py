@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 
-from tpusim.devices.hlo import builder_control as control
-from tpusim.devices.hlo.builder import Builder
-from tpusim.devices.hlo.builder_reductions import dot
+from tpusim.devices.builder import control
+from tpusim.devices.builder.ops import Builder
+from tpusim.devices.builder.reductions import dot
 from tpusim.devices.hlo.ir import Module
 from tpusim.devices.hlo.types import ArrayType
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tpusim.graph.dtypes import DType
-from tpusim.graph.ir import Function, FunctionRef, Graph, Ref, Shape
-from tpusim.graph.ops import make_node, signature
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import Function, FunctionRef, Graph, Ref, Shape
+from tpusim.tf.graph.ops import make_node, signature
 
 
 class Builder:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tpusim.graph.dtypes import DType
-from tpusim.graph.ir import Ref
-from tpusim.graph.ops import make_node
-from tpusim.host_kernels import find_kernel
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import Ref
+from tpusim.tf.graph.ops import make_node
+from tpusim.tf.kernels import find_kernel
 
 
 def text(*nested):

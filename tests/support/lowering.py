@@ -7,10 +7,10 @@ import numpy as np
 from tpusim.devices.executors.numpy import compile_computation
 from tpusim.devices.hlo.types import ArrayType
 from tpusim.devices.hlo.verify import verify_instruction
-from tpusim.graph.dtypes import DType
-from tpusim.graph.ir import Function, FunctionRef, Graph, Node, Ref
-from tpusim.graph.ops import make_node, signature
-from tpusim.lowering.function import Argument, lower_function
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import Function, FunctionRef, Graph, Node, Ref
+from tpusim.tf.graph.ops import make_node, signature
+from tpusim.tf.lowering.function import Argument, lower_function
 
 F32, I32, BOOL, RESOURCE = DType.FLOAT, DType.INT32, DType.BOOL, DType.RESOURCE
 

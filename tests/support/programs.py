@@ -7,9 +7,9 @@ import textwrap
 import numpy as np
 
 from support.graphs import Builder
-from tpusim.graph.dtypes import DType
-from tpusim.graph.ir import FunctionRef, Shape
-from tpusim.graph.writer import serialize_graph
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import FunctionRef, Shape
+from tpusim.tf.graph.writer import serialize_graph
 
 KEY = "host_compute_channel_c_c_0"
 

@@ -62,7 +62,7 @@ class Cluster:
     """Each node is a process tree of its own. Whoever joins needs `environment`, which holds the token."""
 
     def __init__(self, folder, **environment):
-        from tpusim.engines.embedded import quiet_environment  # Not at the top: a node may have no tpusim.
+        from tpusim.runtime.engines.embedded import quiet_environment  # Not at the top: a node may have no tpusim.
 
         self.address = f"127.0.0.1:{free_port()}"
         self.environment = os.environ | quiet_environment(folder) | {"PYTHONUNBUFFERED": "1", "RAY_TMPDIR": str(folder)}
@@ -121,7 +121,7 @@ def _run_node(address, role, forking):
     parameters = RayParams(no_monitor=True, include_log_monitor=False, **where, **sizes, **ports)
     starting = patch.object(Node, "start_api_server")
     if forking:
-        from tpusim.engines.embedded import ForkServer, lean_daemons
+        from tpusim.runtime.engines.embedded import ForkServer, lean_daemons
 
         forks = ForkServer(Path(tempfile.mkdtemp(dir=os.environ["RAY_TMPDIR"])))
         starting = lean_daemons(forks, lambda kind, process: None)

@@ -2,8 +2,8 @@
 
 from contextlib import closing
 
-from tpusim.recordings import container
-from tpusim.recordings.reading import open_recording
+from tpusim.recording import container
+from tpusim.recording.reading import open_recording
 
 
 def stored_tracks(path):

@@ -3,6 +3,7 @@
 import numpy as np
 
 import tpusim
+from tpusim.frontends.scenario.link import link_to
 
 
 def simulator(tpu="v3-8"):
@@ -18,6 +19,6 @@ def run_traced(function, *arrays):
 
 def graphs_run_by(sim, monkeypatch):
     """A list that collects every graph that the simulator is given."""
-    graphs, run_graph = [], sim._run_graph
-    monkeypatch.setattr(sim, "_run_graph", lambda graph, *a, **k: graphs.append(graph) or run_graph(graph, *a, **k))
+    graphs, run_graph = [], link_to(sim).run
+    monkeypatch.setattr(link_to(sim), "run", lambda graph, *a, **k: graphs.append(graph) or run_graph(graph, *a, **k))
     return graphs

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tpusim.borrowed import private
+from tpusim.tf import private
 
 PROGRAMS = {}
 
@@ -105,7 +105,7 @@ def datasets_from_function_and_checkpoints(strategy, rng):
 
 
 @program
-def gathering_and_borrowed_ops(strategy, rng):
+def gathering_and_ops_from_tensorflow(strategy, rng):
     matrices = _floats(rng, 8, 3, 3)
     shards = strategy.experimental_distribute_values_from_function(
         lambda context: tf.constant(matrices[context.replica_id_in_sync_group])

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from support.clustering import X, generated
-from tpusim.graph.writer import serialize_graph
+from tpusim.tf.graph.writer import serialize_graph
 
 
 def main(folder, count):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from tpusim.channels.faults import RuntimeFault
 from tpusim.devices.executors.numpy.kernel import Kernel, Op
-from tpusim.devices.faults import RuntimeFault
 from tpusim.devices.hlo.elements import unsigned_dtype
 from tpusim.devices.hlo.types import Array
 

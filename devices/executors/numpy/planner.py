@@ -1,4 +1,4 @@
-"""Turns a computation into a Program.
+"""Turns a computation into a CallList.
 
 Calls are inlined, and tuples and tokens exist only while planning. A broadcast is put off: its slot keeps axes of
 size 1, elementwise kernels broadcast it themselves, and only another kind of kernel gets a full-sized view.
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tpusim.devices.executors.numpy.call_list import Assembler, CallList, Memory, copy
 from tpusim.devices.executors.numpy.conversion import converter
 from tpusim.devices.executors.numpy.elementwise import ELEMENTWISE
 from tpusim.devices.executors.numpy.identities import passed_operand
 from tpusim.devices.executors.numpy.kernel import Kernel, Lifted, Op, inverse
 from tpusim.devices.executors.numpy.movement import copy_in_strips, transpose
-from tpusim.devices.executors.numpy.program import Assembler, Memory, Program, copy
 from tpusim.devices.executors.numpy.subnormals import flushed, needs_flushing
 from tpusim.devices.executors.numpy.table import find_maker
 from tpusim.devices.executors.numpy.watch import Watch, watched
@@ -55,7 +55,7 @@ def _tree(type_: Type, slots: Iterator[int]) -> _Node:
     return _Leaf(next(slots), type_) if isinstance(type_, ArrayType) else None
 
 
-def plan(computation: Computation, watch: Watch | None = None, *, loops: bool = False) -> Program:
+def plan(computation: Computation, watch: Watch | None = None, *, loops: bool = False) -> CallList:
     """A program from the arrays of the computation's parameters to the arrays of its result."""
     types = computation.parameter_types
     planner = _Planner([each for type_ in types for each in array_types(type_)], watch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from tpusim.channels.faults import CompileError
 from tpusim.devices.executors.numpy import (
     conversion,
     indexing,
@@ -12,10 +13,9 @@ from tpusim.devices.executors.numpy import (
     reduction,
     sorting,
 )
+from tpusim.devices.executors.numpy.call_list import Memory
 from tpusim.devices.executors.numpy.elementwise import ELEMENTWISE
 from tpusim.devices.executors.numpy.kernel import Maker
-from tpusim.devices.executors.numpy.program import Memory
-from tpusim.devices.faults import CompileError
 from tpusim.devices.hlo.ir import Instruction
 
 _MAKERS: Mapping[str, tuple[Maker, Memory]] = {

@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 import jax
 import jaxlib.version
 
+from tpusim.channels.faults import InputError
 from tpusim.devices.executors.jaxlib_client import TESTED_VERSIONS
-from tpusim.devices.faults import InputError
-from tpusim.session import Session
+from tpusim.runtime.session import Session
 
 
 def attach(session: Session) -> AbstractContextManager[None]:

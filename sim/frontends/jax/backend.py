@@ -6,14 +6,13 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-from tpusim.channels.faults import Deadlock, Fault
-from tpusim.devices.faults import InputError, RuntimeFault
+from tpusim.channels.faults import Deadlock, Fault, InputError, RuntimeFault
 from tpusim.frontends.jax import internals
+from tpusim.frontends.jax.jit_function import JitFunction
 from tpusim.frontends.jax.loaded import Loaded
-from tpusim.frontends.jax.program import Program
 from tpusim.frontends.jax.recompilations import Recompilations
 from tpusim.frontends.jax.residence import Residence, Residents
-from tpusim.session import Session
+from tpusim.runtime.session import Session
 
 
 class Backend:
@@ -24,7 +23,7 @@ class Backend:
         self._session = session
         self._channels = count()
         self._lock = threading.RLock()  # A script's threads take turns on the one machine.
-        self._running: Program | None = None
+        self._running: JitFunction | None = None
         self._is_over = False
 
     @contextmanager
@@ -53,9 +52,9 @@ class Backend:
 
     def compile(self, partition: Callable[[], "internals.Partitioned"]) -> Loaded:
         with self.turn():
-            return Loaded(self, Program(self._session, partition(), self._channels))
+            return Loaded(self, JitFunction(self._session, partition(), self._channels))
 
-    def run(self, program: Program, arguments: Sequence[Any]) -> list[Residence]:
+    def run(self, program: JitFunction, arguments: Sequence[Any]) -> list[Residence]:
         with self.turn():
             if self._running:
                 raise _launch_from_callback(self._running, program)
@@ -85,7 +84,7 @@ class Backend:
         return {"bytes_in_use": in_use, "peak_bytes_in_use": peak, "bytes_limit": self._session.tpu.chip.hbm_bytes}
 
 
-def _launch_from_callback(running: Program, wanted: Program) -> Fault:
+def _launch_from_callback(running: JitFunction, wanted: JitFunction) -> Fault:
     cause = f"A host callback of {running.place} runs {wanted.place} on the TPU"
     fix = "\n  fix: pass the arrays to the callback as arguments, or move them to jax.devices('cpu')[0] first."
     if shared := sorted(set(running.cores) & set(wanted.cores)):

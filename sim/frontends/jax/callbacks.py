@@ -10,9 +10,9 @@ from tpusim.channels.keys import Channel, Direction
 from tpusim.devices.cost.network import host_op_seconds
 from tpusim.devices.hardware.chips import Chip
 from tpusim.devices.hlo.types import Array, ArrayType
-from tpusim.devices.host import Service
+from tpusim.devices.machine.requests import Service
 from tpusim.frontends.jax.transfers import SIGNAL, Transfer
-from tpusim.host.callbacks import callback_mismatch, callback_raised
+from tpusim.tf.host.callbacks import callback_mismatch, callback_raised
 
 
 class Server:

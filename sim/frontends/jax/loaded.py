@@ -11,7 +11,7 @@ import numpy as np
 from tpusim.devices.hlo.text import format_module
 from tpusim.devices.hlo.types import ArrayType, Type
 from tpusim.frontends.jax import internals
-from tpusim.frontends.jax.program import Program
+from tpusim.frontends.jax.jit_function import JitFunction
 from tpusim.frontends.jax.residence import Residence
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _TOKEN_VALUE = ArrayType(np.dtype(bool), (0,))  # How JAX passes a token.
 class Loaded:
     """A program in the shape of jaxlib's LoadedExecutable."""
 
-    def __init__(self, backend: "Backend", program: Program) -> None:
+    def __init__(self, backend: "Backend", program: JitFunction) -> None:
         self.program = program
         self.valueless: Sequence[bool] = ()  # For each result that JAX sees.
         self._backend, self._source = backend, program.source

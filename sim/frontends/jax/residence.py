@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.devices.blank import blank, is_blank
+from tpusim.devices.hlo.blank import blank, is_blank
 from tpusim.devices.hlo.types import Array, ArrayType
-from tpusim.devices.mirrors import Buffer, Heap, Mirror
+from tpusim.devices.machine.mirrors import Buffer, Heap, Mirror
 
 _ALIGNMENT = 64  # JAX shares the memory of an array that is aligned so, and copies any other.
 

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from tpusim.borrowed import private
-from tpusim.borrowed.kernels import Kernels
-from tpusim.borrowed.private import eager
-from tpusim.channels.faults import Finding
+from tpusim.channels.findings import Finding
 from tpusim.frontends.tensorflow.calls import Calls
 from tpusim.frontends.tensorflow.placement import Placement
 from tpusim.frontends.tensorflow.resources import Resources
 from tpusim.frontends.tensorflow.system import standing_in
-from tpusim.session import Session
+from tpusim.runtime.session import Session
+from tpusim.tf import private
+from tpusim.tf.host.from_tensorflow.kernels import Kernels
+from tpusim.tf.host.state import HostState
+from tpusim.tf.private import eager
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def attach(session: Session, *, every_function: bool = False) -> Iterator[None]:
 
     With `every_function`, so do those that hold none.
     """
-    session.borrowed = Kernels(session.machine.heap, session.settings.seed, is_shared=True)
+    session.state(HostState).tensorflow_kernels = Kernels(session.machine.heap, session.settings.seed, is_shared=True)
     resources, placement = Resources(session.machine.heap), Placement(session)
     calls = Calls(session, resources, placement, every_function)
     with (

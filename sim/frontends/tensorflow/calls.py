@@ -8,25 +8,25 @@ from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
-from tpusim.borrowed import private
-from tpusim.borrowed.private import Compiled, Tensor, calling_line
-from tpusim.borrowed.private.eager import Callbacks, Runner
-from tpusim.borrowed.tensors import Resource, host_value, tensorflow_value, twin_of
-from tpusim.channels.faults import Fault, Finding
-from tpusim.devices.faults import CompileError, RuntimeFault
-from tpusim.frontends.graphs import GraphProgram
+from tpusim.channels.faults import CompileError, Fault, RuntimeFault
+from tpusim.channels.findings import Finding
 from tpusim.frontends.tensorflow.errors import catchable
 from tpusim.frontends.tensorflow.graphs import ClusterNames, calling, read_functions
 from tpusim.frontends.tensorflow.placement import Placement
 from tpusim.frontends.tensorflow.resources import Resources, makes_a_dataset
 from tpusim.frontends.tensorflow.retraces import Retraces
 from tpusim.frontends.tensorflow.string_inputs import StringInputs
-from tpusim.graph.dtypes import DType
-from tpusim.graph.ir import Graph, Ref
-from tpusim.host.transfers import TRANSFER_OPS
-from tpusim.jit.placing import CHOSEN_DEVICE, device_of, is_work_for_a_tpu, without_a_kernel
-from tpusim.lowering.precision import is_product
-from tpusim.session import Session
+from tpusim.runtime.session import Session
+from tpusim.tf import private
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import Graph, Ref
+from tpusim.tf.host.from_tensorflow.tensors import Resource, host_value, tensorflow_value, twin_of
+from tpusim.tf.host.transfers import TRANSFER_OPS
+from tpusim.tf.lowering.precision import is_product
+from tpusim.tf.passes.clustering.placing import CHOSEN_DEVICE, device_of, is_work_for_a_tpu, without_a_kernel
+from tpusim.tf.private import Compiled, Tensor, calling_line
+from tpusim.tf.private.eager import Callbacks, Runner
+from tpusim.tf.runner import GraphRunner
 
 _NEED_THE_SLICE = frozenset({"TPUReplicateMetadata", *TRANSFER_OPS})
 
@@ -47,7 +47,7 @@ class _Contents(NamedTuple):
         return _Contents(not _NEED_THE_SLICE.isdisjoint(ops), is_placed, any(map(makes_a_dataset, ops)))
 
 
-class _Program:
+class _TracedFunction:
     """One traced function, after the passes."""
 
     def __init__(self, session: Session, graph: Graph) -> None:
@@ -57,7 +57,7 @@ class _Program:
         self._inputs = call.inputs
         self._outputs = [Ref(call.name, slot) for slot in range(len(call.dtypes))]
         self._targets = [call.name]
-        self._program = GraphProgram(session, graph)
+        self._program = GraphRunner(session, graph)
 
     def run(self, values: Sequence[Any]) -> Sequence[Any]:
         return self._program.evaluate(dict(zip(self._inputs, values, strict=True)), self._outputs, self._targets)
@@ -73,7 +73,7 @@ class Calls:
         self._placement = placement
         self._every_function = every_function
         self._contents: WeakKeyDictionary[Compiled, _Contents] = WeakKeyDictionary()
-        self._programs: WeakKeyDictionary[Compiled, dict[str, _Program]] = WeakKeyDictionary()
+        self._programs: WeakKeyDictionary[Compiled, dict[str, _TracedFunction]] = WeakKeyDictionary()
         self._clusters = ClusterNames()
         self._turn = threading.RLock()  # The machine runs one task at a time.
         self._is_running = False
@@ -128,7 +128,7 @@ class Calls:
             finally:
                 self._is_running = False
 
-    def _program(self, function: Compiled, tpu: str, inputs: Sequence[Tensor]) -> _Program:
+    def _program(self, function: Compiled, tpu: str, inputs: Sequence[Tensor]) -> _TracedFunction:
         programs = self._programs.setdefault(function, {})
         if tpu not in programs:
             traces = private.traces(function)
@@ -137,13 +137,13 @@ class Calls:
             graph = calling(library, entry, variables, tpu=tpu)
             if not (tpu or tf.config.get_soft_device_placement()):
                 _refuse_ops_without_a_kernel(graph)
-            programs[tpu] = _Program(self._session, graph)
+            programs[tpu] = _TracedFunction(self._session, graph)
             self._note_remote_prints(graph)
             for finding in self.retraces.compiling(traces[0].graph):
                 self._session.machine.ledger.note(finding)
         return programs[tpu]
 
-    def _run(self, program: _Program, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _run(self, program: _TracedFunction, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         heap = self._session.machine.heap
         values = [
             self._resources.find(tensor) if dtype is DType.RESOURCE else host_value(tensor, dtype, heap)

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpusim.channels.faults import Fault, Finding
-from tpusim.devices.faults import CompileError, DeviceLost, OutOfMemory, RuntimeFault
+from tpusim.channels.faults import CompileError, DeviceLost, Fault, OutOfMemory, RuntimeFault
+from tpusim.channels.findings import Finding
 
 _COUNTERPARTS = {
     CompileError: tf.errors.InvalidArgumentError,

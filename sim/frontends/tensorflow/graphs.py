@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpusim.borrowed.private import Traced, is_users_file
-from tpusim.borrowed.shapes import shape_of
-from tpusim.graph.dtypes import DType
-from tpusim.graph.ir import Function, FunctionRef, Graph, Node, Ref
-from tpusim.graph.ops import make_node
-from tpusim.graph.reader import parse_graph
-from tpusim.graph.renaming import rename_functions
-from tpusim.jit.placing import CHOSEN_DEVICE
-from tpusim.passes.edit import Names
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import Function, FunctionRef, Graph, Node, Ref
+from tpusim.tf.graph.ops import make_node
+from tpusim.tf.graph.reader import parse_graph
+from tpusim.tf.graph.renaming import rename_functions
+from tpusim.tf.lowering.from_tensorflow.shapes import shape_of
+from tpusim.tf.passes.clustering.placing import CHOSEN_DEVICE
+from tpusim.tf.passes.edit import Names
+from tpusim.tf.private import Traced, is_users_file
 
 # TensorFlow numbers functions and captured tensors from a counter that every eager tensor advances.
 _FUNCTION_NUMBER = re.compile(r"^__inference_|_\d+(?=(_grad|_rewritten|_\d+)*$)")

@@ -11,11 +11,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpusim.borrowed.private import calling_line, devices
-from tpusim.channels.faults import Finding
-from tpusim.host.transfers import TRANSFER_OPS
-from tpusim.jit.placing import CHOSEN_DEVICE
-from tpusim.session import Session
+from tpusim.channels.findings import Finding
+from tpusim.runtime.session import Session
+from tpusim.tf.host.transfers import TRANSFER_OPS
+from tpusim.tf.passes.clustering.placing import CHOSEN_DEVICE
+from tpusim.tf.private import calling_line, devices
 
 
 class _Choice(threading.local):
@@ -68,7 +68,7 @@ class _Scope:
         self._scope = make()
         self._outer: list[tuple[str, bool]] = []
 
-    @tf.autograph.experimental.do_not_convert
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """In a graph a scope is also a decorator, which makes a new scope for each call."""
 

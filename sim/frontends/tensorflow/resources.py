@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tpusim.borrowed import private
-from tpusim.borrowed.private import Tensor
-from tpusim.borrowed.private.eager import handles_among
-from tpusim.borrowed.tensors import Resource
-from tpusim.devices.faults import DeviceLost
-from tpusim.devices.mirrors import Heap
+from tpusim.channels.faults import DeviceLost
+from tpusim.devices.machine.mirrors import Heap
+from tpusim.tf import private
+from tpusim.tf.host.from_tensorflow.tensors import Resource
+from tpusim.tf.private import Tensor
+from tpusim.tf.private.eager import handles_among
 
 
 def makes_a_dataset(op: str) -> bool:

@@ -6,10 +6,10 @@ from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
-from tpusim.borrowed.private import calling_line
-from tpusim.borrowed.shapes import shape_of
-from tpusim.channels.faults import Finding
-from tpusim.recompilation import Signature, recompilation
+from tpusim.channels.findings import Finding
+from tpusim.support.recompilation import Signature, recompilation
+from tpusim.tf.lowering.from_tensorflow.shapes import shape_of
+from tpusim.tf.private import calling_line
 
 
 class Retraces:

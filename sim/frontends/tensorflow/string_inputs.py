@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
-from tpusim.borrowed.private import calling_line
-from tpusim.devices.faults import CompileError
+from tpusim.channels.faults import CompileError
 from tpusim.frontends.tensorflow.retraces import leaves
+from tpusim.tf.private import calling_line
 
 _PADDING_OP = "XlaSetDynamicDimensionSize"
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpusim.borrowed import private
-from tpusim.borrowed.patching import replacing
-from tpusim.borrowed.private import devices
-from tpusim.devices.faults import InputError
+from tpusim.channels.faults import InputError
 from tpusim.devices.hardware.slices import Slice
-from tpusim.passes.assignment import in_host_order, serialized_topology
+from tpusim.support.patching import replacing
+from tpusim.tf import private
+from tpusim.tf.passes.assignment import in_host_order, serialized_topology
+from tpusim.tf.private import devices
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Writing HLO an instruction at a time."""

@@ -1,0 +1,326 @@
+"""Writes HLO one instruction at a time, inferring each type and checking XLA's constraints.
+
+This file has the builder and the elementwise operations. The rest are functions in `builder_arrays`,
+`builder_reductions` and `builder_control`.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tpusim.devices.builder.constants import fold_scalar
+from tpusim.devices.hlo.ir import COLLECTIVES, CORE_STATE, TRANSFERS, Computation, Instruction, Origin
+from tpusim.devices.hlo.types import ArrayType, TupleType, Type, Value
+
+BOOL = np.dtype(np.bool_)
+EFFECTS = COLLECTIVES | TRANSFERS | {"rng"}
+_RUN_TIME = EFFECTS | CORE_STATE | {"conditional", "parameter", "while"}
+
+Operand: TypeAlias = "Op | complex"
+
+
+class BuildError(Exception):
+    """The operands do not suit the operation. The message says how."""
+
+
+def _operator(opcode: str) -> Callable[["Op", Operand], "Op"]:
+    return lambda x, y: x.builder.binary(opcode, x, y)
+
+
+def _reflected(opcode: str) -> Callable[["Op", Operand], "Op"]:
+    return lambda y, x: y.builder.binary(opcode, x, y)
+
+
+def _comparison(direction: str) -> Callable[["Op", Operand], "Op"]:
+    return lambda x, y: x.builder.compare(direction, x, y)
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Op:
+    """An instruction being built. Its operators broadcast as NumPy's do, and a Python number takes the other's type."""
+
+    builder: "Builder"
+    scope: "Scope"
+    opcode: str
+    type: Type
+    operands: tuple["Op", ...]
+    attrs: Mapping[str, Any]
+    called: tuple[Computation, ...]
+    origin: Origin
+    logical_core: int | None
+    stands_for: "Op | None" = None  # The value of an enclosing computation that this one brings in.
+    run_time_cause: "Op | None" = None  # None for a constant; else the operand that is not one, or the op itself.
+    largest: int = 0  # Elements in the biggest array that computing this would allocate.
+    folded: Value = None
+
+    __array_ufunc__ = None  # So that `np.float32(2) * op` comes here.
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __mod__, __pow__ = _operator("remainder"), _operator("power")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shift-left"), _operator("shift-right-logical")
+    maximum, minimum, atan2 = _operator("maximum"), _operator("minimum"), _operator("atan2")
+    __lt__, __le__, __gt__, __ge__ = _comparison("LT"), _comparison("LE"), _comparison("GT"), _comparison("GE")
+    eq, ne = _comparison("EQ"), _comparison("NE")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return cast(ArrayType, self.type).dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return cast(ArrayType, self.type).shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return cast(ArrayType, self.type).size
+
+    def __neg__(self) -> "Op":
+        return self.map("negate")
+
+    def __invert__(self) -> "Op":
+        return self.map("not")
+
+    def __abs__(self) -> "Op":
+        return self if self.dtype.kind == "u" else self.map("abs")
+
+    def derive(self, opcode: str, shape: Sequence[int], *others: "Op", **attrs: Any) -> "Op":
+        """An instruction with this first operand and its element type."""
+        return self.builder.emit(opcode, ArrayType(self.dtype, tuple(shape)), (self, *others), attrs)
+
+    def map(self, opcode: str) -> "Op":
+        """A unary elementwise operation."""
+        dtype: np.dtype[Any] = BOOL if opcode == "is-finite" else self.dtype
+        if opcode in ("abs", "imag", "real") and dtype.kind == "c":
+            dtype = np.finfo(dtype).dtype
+        return self.builder.emit(opcode, ArrayType(dtype, self.shape), (self,))
+
+    def astype(self, dtype: DTypeLike) -> "Op":
+        if self.dtype == dtype:
+            return self
+        return self.builder.emit("convert", ArrayType(np.dtype(dtype), self.shape), (self,))
+
+    def like(self, value: ArrayLike) -> "Op":
+        """A constant of this element type."""
+        return self.builder.constant(value, self.dtype)
+
+    def full(self, value: ArrayLike) -> "Op":
+        """An array of this type, filled with one value."""
+        return self.like(value).broadcast_to(self.shape)
+
+    def where(self, on_true: Operand, on_false: Operand) -> "Op":
+        on_true, on_false = self.builder.align(on_true, on_false)
+        shape = broadcast_shape(self, on_true)
+        operands = [each.broadcast_to(shape) for each in (self, on_true, on_false)]
+        return self.builder.emit("select", operands[1].type, operands)
+
+    def reshape(self, shape: Sequence[int]) -> "Op":
+        wanted = ArrayType(self.dtype, tuple(shape))
+        if wanted.size != self.size or any(size < 0 for size in shape):
+            raise BuildError(f"cannot reshape {self.type}, which has {self.size} elements, to {list(shape)}")
+        return self if wanted == self.type else self.derive("reshape", shape)
+
+    def broadcast(self, shape: Sequence[int], dimensions: Sequence[int]) -> "Op":
+        """Axis i goes to `dimensions[i]`, and is stretched if its size is 1."""
+        if any(size < 0 for size in shape):
+            raise BuildError(f"the shape {list(shape)} has a negative size")
+        if any(size not in (1, shape[axis]) for size, axis in zip(self.shape, dimensions, strict=True)):
+            raise BuildError(f"cannot broadcast {self.type} to {list(shape)}")
+        if self.shape == tuple(shape):
+            return self
+        kept = tuple(axis for size, axis in zip(self.shape, dimensions, strict=True) if size == shape[axis])
+        return self.reshape([shape[axis] for axis in kept]).derive("broadcast", shape, dimensions=kept)
+
+    def broadcast_to(self, shape: Sequence[int]) -> "Op":
+        if self.shape == shape:
+            return self
+        if self.rank > len(shape):
+            raise BuildError(f"cannot broadcast {self.type} to {list(shape)}")
+        return self.broadcast(shape, range(len(shape) - self.rank, len(shape)))
+
+    def element(self, index: int) -> "Op":
+        type_ = cast(TupleType, self.type).elements[index]
+        return self.builder.emit("get-tuple-element", type_, (self,), {"tuple_index": index})
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """NumPy's rule, without its limit on the number of elements."""
+    result = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        stretched = set(sizes) - {1}
+        if len(stretched) > 1:
+            raise BuildError(f"the shapes {' and '.join(str(list(each)) for each in shapes)} do not broadcast together")
+        result.append(max(stretched, default=1))
+    return tuple(reversed(result))
+
+
+def broadcast_shape(x: Op, y: Op) -> tuple[int, ...]:
+    return x.shape if x.shape == y.shape else broadcast_shapes(x.shape, y.shape)
+
+
+@dataclass(eq=False)
+class Scope:
+    """A computation being built. A loop or branch has one tuple parameter, whose layout is settled last."""
+
+    name: str
+    ops: list[Op] = field(default_factory=list)
+    captures: dict[Op, Op] = field(default_factory=dict)  # Each outer value used here, and what stands for it.
+    tokens: dict[int, Op] = field(default_factory=dict)  # The latest token of each logical core.
+
+    def live(self, roots: Sequence[Op]) -> list[Op]:
+        """What the roots and the effects need, in order."""
+        needed = set(roots)
+        for op in reversed(self.ops):
+            has_effect = op.opcode in EFFECTS or any(called.opcodes & EFFECTS for called in op.called)
+            if op in needed or has_effect or op.opcode == "parameter":
+                needed.update((op, *op.operands))
+        return [op for op in self.ops if op in needed]
+
+
+class Builder:
+    """Adds instructions to the current scope, marked with the current `origin` and `logical_core`."""
+
+    def __init__(self, name: str) -> None:
+        self.scope = self.entry = Scope(name)
+        self.origin = Origin()
+        self.logical_core: int | None = None
+        self.channel_ids = itertools.count(1)
+        self._ids = itertools.count(1)
+        self._combiners: dict[tuple[str, np.dtype[Any]], Computation] = {}
+
+    def emit(
+        self,
+        opcode: str,
+        type_: Type,
+        operands: Sequence[Op] = (),
+        attrs: Mapping[str, Any] | None = None,
+        called: Sequence[Computation] = (),
+    ) -> Op:
+        inputs = tuple(map(self.localize, operands))
+        op = Op(self, self.scope, opcode, type_, inputs, attrs or {}, tuple(called), self.origin, self.logical_core)
+        op.run_time_cause = op if opcode in _RUN_TIME else next((x for x in inputs if x.run_time_cause), None)
+        if inputs or opcode == "iota":
+            op.largest = max(type_.size if isinstance(type_, ArrayType) else 0, 0, *(x.largest for x in inputs))
+        self.scope.ops.append(op)
+        return op
+
+    def localize(self, op: Op) -> Op:
+        """The op as a value of the current scope. A constant scalar is copied in, so that loop bounds stay visible."""
+        if op.scope is self.scope:
+            return op
+        if (scalar := fold_scalar(op)) is not None:
+            return self.constant(scalar)
+        if op not in self.scope.captures:
+            stand_in = self.scope.captures[op] = self.slot(op.type)
+            stand_in.stands_for, stand_in.run_time_cause, stand_in.largest = op, op.run_time_cause and op, op.largest
+        return self.scope.captures[op]
+
+    def slot(self, type_: Type) -> Op:
+        """A new element of the current loop's or branch's parameter."""
+        op = self.emit("get-tuple-element", type_, self.scope.ops[:1])
+        op.run_time_cause, op.logical_core = op, None
+        return op
+
+    def parameter(self, number: int, type_: Type) -> Op:
+        op = self.emit("parameter", type_, attrs={"parameter_number": number})
+        op.logical_core = None
+        return op
+
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Op:
+        literal = np.asarray(value)
+        if dtype is not None:
+            with np.errstate(all="ignore"):
+                literal = literal.astype(dtype, copy=False)
+        if literal.size > 1 and not any(literal.strides):
+            return self.constant(literal[(slice(1),) * literal.ndim].reshape(())).broadcast_to(literal.shape)
+        op = self.emit("constant", ArrayType.of(literal), attrs={"literal": literal})
+        op.folded = literal
+        return op
+
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> Op:
+        return self.constant(b"" if np.dtype(dtype).hasobject else 0, dtype).broadcast_to(shape)
+
+    def iota(self, shape: Sequence[int], axis: int, dtype: DTypeLike = np.int32) -> Op:
+        return self.emit("iota", ArrayType(np.dtype(dtype), tuple(shape)), attrs={"dimensions": (axis,)})
+
+    def pack(self, elements: Sequence[Op]) -> Op:
+        op = self.emit("tuple", TupleType(tuple(element.type for element in elements)), elements)
+        op.logical_core = None
+        return op
+
+    def align(self, x: Operand, y: Operand) -> tuple[Op, Op]:
+        """Two operands of one type."""
+        if not isinstance(x, Op):
+            x = cast(Op, y).like(x)
+        if not isinstance(y, Op):
+            y = x.like(y)
+        if x.dtype != y.dtype:
+            raise BuildError(f"the operands {x.type} and {y.type} differ in element type")
+        shape = broadcast_shape(x, y)
+        return x.broadcast_to(shape), y.broadcast_to(shape)
+
+    def binary(self, opcode: str, x: Operand, y: Operand) -> Op:
+        x, y = self.align(x, y)
+        dtype = np.result_type(x.dtype, np.complex64) if opcode == "complex" else x.dtype
+        return self.emit(opcode, ArrayType(dtype, x.shape), (x, y))
+
+    def compare(self, direction: str, x: Operand, y: Operand) -> Op:
+        x, y = self.align(x, y)
+        attrs = {"comparison_direction": direction, "comparison_type": ""}
+        return self.emit("compare", ArrayType(BOOL, x.shape), (x, y), attrs)
+
+    @contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        outer, self.scope = self.scope, scope
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    def region(self, name: str) -> Scope:
+        """A scope for a loop's condition or body, or for a branch. It may use values of the scopes around it."""
+        scope = Scope(name)
+        with self.inside(scope):
+            self.parameter(0, TupleType(()))
+        return scope
+
+    def scalar_function(self, name: str, dtypes: Sequence[np.dtype[Any]], body: Callable[..., Op]) -> Computation:
+        with self.inside(Scope(name)):
+            return self.finish(body(*(self.parameter(i, ArrayType(dtype, ())) for i, dtype in enumerate(dtypes))))
+
+    def combiner(self, opcode: str, dtype: np.dtype[Any]) -> Computation:
+        """One binary opcode as a computation. `replace` gives its second argument."""
+        if (opcode, dtype) not in self._combiners:
+            self._combiners[opcode, dtype] = self.scalar_function(
+                opcode, (dtype, dtype), lambda x, y: y if opcode == "replace" else self.binary(opcode, x, y)
+            )
+        return self._combiners[opcode, dtype]
+
+    def finish(self, root: Op) -> Computation:
+        """The current scope, without its dead code."""
+        positions = {op: position for position, op in enumerate(self.scope.live([root]))}
+        instructions = tuple(
+            Instruction(
+                f"{op.opcode}.{next(self._ids)}",
+                op.opcode,
+                op.type,
+                tuple(positions[operand] for operand in op.operands),
+                op.attrs,
+                op.called,
+                op.origin,
+                op.logical_core,
+            )
+            for op in positions
+        )
+        return Computation(f"{self.scope.name}.{next(self._ids)}", instructions, positions[root])

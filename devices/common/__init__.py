@@ -1,0 +1,1 @@
+"""Small needs of every layer that belong to none."""

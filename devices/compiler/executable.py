@@ -1,0 +1,112 @@
+"""Compiling an HLO module for a core."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import find_spec
+
+from tpusim.devices.compiler.planner import Planner
+from tpusim.devices.compiler.steps import Exchange, Plan, Stretch
+from tpusim.devices.cost.compute import Cost
+from tpusim.devices.cost.estimate import Prices
+from tpusim.devices.cost.memory import Memory
+from tpusim.devices.hardware.slices import Slice
+from tpusim.devices.hlo.ir import Computation, Module
+from tpusim.devices.hlo.loops import trip_count
+from tpusim.devices.hlo.participants import Grid
+from tpusim.devices.hlo.types import ArrayType, array_types
+
+# Work is counted in array elements. Dispatching one instruction to NumPy costs about as much as this many:
+_DISPATCH_WORK = 2_000
+# XLA:CPU compiles an instruction in about the time that NumPy needs for half a million elements. A stretch goes to XLA
+# if some twenty executions repay that, and if it is large enough to repay loading XLA at all.
+_XLA_WORK_PER_INSTRUCTION = 25_000
+_XLA_WORK_MIN = 5_000_000
+_HEAVY_WORK_MIN = 500_000
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    """A module planned for one grid of cores. Arguments and results are flat lists of arrays."""
+
+    module: Module
+    grid: Grid
+    lockstep: bool
+    plan: Plan
+    memory: Memory
+    stretches: tuple[Stretch, ...]
+    exchanges: tuple[Exchange, ...]
+    sent_keys: frozenset[str]
+    received_keys: frozenset[str]
+    result_types: tuple[ArrayType, ...]
+
+    @cached_property
+    def is_heavy(self) -> bool:
+        """Whether its time goes to large arrays. Otherwise cores on threads only fight over the interpreter lock."""
+        return any(stretch.work >= _HEAVY_WORK_MIN for stretch in self.stretches)
+
+
+def compile_module(
+    module: Module,
+    grid: Grid,
+    tpu: Slice,
+    *,
+    executor: str,
+    precision: str,
+    lockstep: bool = True,
+    has_run: bool = False,
+) -> Executable:
+    """`lockstep` is false where the cores of a launch run different modules.
+
+    One that `has_run` is from a recording, which still replays once tpusim has learnt that a TPU refuses it.
+    """
+    if precision == "tpu":
+        from tpusim.devices.compiler.precision import refuse_unsupported_types, round_like_tpu
+
+        if not has_run:
+            refuse_unsupported_types(module)
+
+    def make_stretch(computation: Computation, cost: Cost) -> Stretch:
+        work = _work(computation)
+        if precision == "tpu":
+            computation = round_like_tpu(computation)
+        return Stretch(computation, cost, _choose_executor(computation, work * grid.size, executor), work)
+
+    prices = Prices(module, tpu, grid)
+    planner = Planner(grid, prices, make_stretch)
+    plan = planner.plan(module.entry, lockstep)
+    return Executable(
+        module,
+        grid,
+        lockstep,
+        plan,
+        prices.memory,
+        tuple(planner.stretches),
+        tuple(planner.exchanges),
+        frozenset(planner.sent_keys),
+        frozenset(planner.received_keys),
+        tuple(array_types(module.entry.result_type)),
+    )
+
+
+def _work(computation: Computation) -> int:
+    total = 0
+    for position, instruction in enumerate(computation.instructions):
+        if instruction.opcode in ("while", "call"):
+            trips = trip_count(computation, position) if instruction.opcode == "while" else 1
+            total += (trips or 0) * sum(map(_work, instruction.called))
+        elif instruction.opcode not in ("constant", "get-tuple-element", "parameter", "tuple"):
+            total += _DISPATCH_WORK + sum(each.size for each in array_types(instruction.type))
+    return total
+
+
+def _choose_executor(computation: Computation, work: int, wanted: str) -> str:
+    """By the program alone: a timer would make the bits of a result depend on the machine's load."""
+    if wanted == "auto":
+        size = sum(len(each.instructions) for each in computation.reachable())
+        repays = work >= max(_XLA_WORK_MIN, size * _XLA_WORK_PER_INSTRUCTION)
+        wanted = "xla" if repays and find_spec("jaxlib") else "numpy"
+    if wanted == "numpy":
+        return wanted
+    from tpusim.devices.executors import xla
+
+    return "xla" if xla.supports(computation) else "numpy"

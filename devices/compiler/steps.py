@@ -1,0 +1,118 @@
+"""A planned program: stretches of pure computation between the steps that need the outside world.
+
+Plans hold no tuples or tokens. Every value is an array in a numbered slot.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from tpusim.channels.messages import Expected
+from tpusim.devices.cost.compute import Cost
+from tpusim.devices.hlo.ir import Computation, Instruction
+from tpusim.devices.hlo.participants import Groups
+from tpusim.devices.hlo.types import Array
+
+Slots: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """A computation from arrays to a flat tuple of arrays, which an executor runs in one go."""
+
+    computation: Computation
+    cost: Cost
+    executor: str
+    work: int  # What it costs the simulator, in array elements. It changes no result.
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    instruction: Instruction
+    operand_count: int
+    operand_bytes: int
+    source_of: Mapping[int, int]  # For a permute: who sends to each participant.
+    seconds: float  # For which it holds up cores in lockstep, if they are the slice's first.
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """Independent collectives over the same groups, which share one meeting."""
+
+    index: int
+    collectives: tuple[Collective, ...]
+    groups: Groups
+    group_of: Mapping[int, int]
+    signature: str  # Cores meet only in exchanges whose signatures are equal.
+
+    @cached_property
+    def place(self) -> str:
+        return self.collectives[0].instruction.place
+
+    @cached_property
+    def operand_bytes(self) -> int:
+        return sum(each.operand_bytes for each in self.collectives)
+
+
+@dataclass(frozen=True)
+class Send:
+    key: str
+    place: str
+
+
+@dataclass(frozen=True)
+class Receive:
+    key: str
+    place: str
+    expected: tuple[Expected, ...]
+    host_seconds: float = 0.0  # The least that the host needs for the answer.
+
+
+@dataclass(frozen=True)
+class Query:
+    """An instruction that reads the core's identity or its random stream."""
+
+    instruction: Instruction
+    cost: Cost
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    condition: "Plan"
+    body: "Plan"
+    place: str
+    trips: int | None
+
+    @cached_property
+    def untested_trips(self) -> int:
+        """Iterations before which the condition is only charged for, since it is known to hold and has no effect."""
+        return (self.trips or 0) * all(isinstance(step.action, Stretch) for step in self.condition.steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """Its first input selects a plan, which takes the inputs in the matching range."""
+
+    plans: tuple["Plan", ...]
+    input_ranges: tuple[slice, ...]
+
+
+Action: TypeAlias = Stretch | Exchange | Send | Receive | Query | Loop | Branch
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    action: Action
+    inputs: Slots
+    outputs: Slots
+    last_uses: Slots = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The arguments arrive in the first slots."""
+
+    steps: tuple[Step, ...]
+    constants: Mapping[int, Array]
+    results: Slots

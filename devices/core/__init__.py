@@ -1,0 +1,1 @@
+"""One TPU core, and what a host says to it."""

@@ -1,0 +1,84 @@
+"""The values that collectives give. Members are combined in group order, so every core rounds alike."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from tpusim.devices.compiler.steps import Collective, Exchange
+from tpusim.devices.executors.float_mode import flushing, has_flush_mode
+from tpusim.devices.executors.numpy import evaluate
+from tpusim.devices.executors.numpy.reduction import Reducer, find_reducer
+from tpusim.devices.executors.numpy.subnormals import flushed
+from tpusim.devices.hlo.ir import Computation, Instruction
+from tpusim.devices.hlo.types import Array, ArrayType
+
+Payload = Sequence[Array]
+_ALIGNMENT = 64  # XLA:CPU copies an argument that is not aligned so.
+
+
+def combine(exchange: Exchange, group: Sequence[int], payloads: Sequence[Payload]) -> list[list[Array]]:
+    """What each member of the group receives, given what each brought."""
+    received: list[list[Array]] = [[] for _ in group]
+    start = 0
+    with np.errstate(all="ignore"):
+        for collective in exchange.collectives:
+            end = start + collective.operand_count
+            shares = _results(collective, group, group[0] in exchange.group_of, [p[start:end] for p in payloads])
+            for arrays, share in zip(received, shares, strict=True):
+                arrays.extend(share)
+            start = end
+    return received
+
+
+def _results(
+    collective: Collective, group: Sequence[int], is_member: bool, payloads: Sequence[Payload]
+) -> Sequence[Payload]:
+    instruction, size = collective.instruction, len(group)
+    by_operand = list(zip(*payloads, strict=True))
+    axes = instruction.attrs.get("dimensions", ())
+    match instruction.opcode:
+        case "all-reduce":
+            return [[_reduce(instruction.called[0], arrays) for arrays in by_operand]] * size
+        case "all-gather":
+            return [[np.concatenate(arrays, axes[0]) for arrays in by_operand]] * size
+        case "reduce-scatter":
+            blocks = [np.split(_reduce(instruction.called[0], arrays), size, axes[0]) for arrays in by_operand]
+            return list(zip(*blocks, strict=True))
+        case "all-to-all" if axes:
+            blocks = [np.split(array, size, axes[0]) for array in by_operand[0]]
+            return [[np.concatenate(column, axes[0])] for column in zip(*blocks, strict=True)]
+        case "all-to-all":
+            return by_operand
+        case "collective-broadcast" if is_member:
+            return [payloads[0]] * size
+    brought = dict(zip(group, payloads, strict=True))
+    sources = (collective.source_of.get(member) for member in group)
+    return [list(map(np.zeros_like, payloads[0])) if source is None else brought[source] for source in sources]
+
+
+def _reduce(reducer: Computation, arrays: Sequence[Array]) -> Array:
+    type_ = ArrayType.of(arrays[0])
+    if (function := find_reducer(reducer, type_.dtype)) is None:
+        apply = Instruction("reducer", "map", type_, (0, 1), {"dimensions": tuple(range(type_.rank))}, (reducer,))
+        return reduce(lambda total, array: np.asarray(evaluate(apply, (total, array))), arrays)
+    # XLA sums narrow floats in float32 and rounds once.
+    is_narrow = type_.dtype.itemsize < 4 and "float" in type_.dtype.name
+    total = _aligned(ArrayType(np.dtype(np.float32), type_.shape) if is_narrow else type_)
+    total[...] = arrays[0]
+    flushing(_accumulate)(function, total, arrays[1:])
+    return total.astype(type_.dtype, copy=False)
+
+
+def _accumulate(function: Reducer, total: Array, arrays: Sequence[Array]) -> None:
+    for array in arrays:
+        operand = array.astype(total.dtype, copy=False)
+        if isinstance(function, np.ufunc) and has_flush_mode():
+            function(total, operand, out=total)
+        else:
+            total[...] = flushed(function)(total, operand)
+
+
+def _aligned(type_: ArrayType) -> Array:
+    memory = np.empty(type_.nbytes + _ALIGNMENT, np.uint8)
+    return np.ndarray(type_.shape, type_.dtype, memory, -memory.ctypes.data % _ALIGNMENT)

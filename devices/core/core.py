@@ -1,0 +1,268 @@
+"""One TPU core: its buffers, its clock, and the program that it is running."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import xxhash
+
+from tpusim.channels.faults import Fault, RuntimeFault, endless_loop
+from tpusim.channels.findings import Finding
+from tpusim.channels.keys import INFEED, OUTFEED, Channel, Direction
+from tpusim.channels.messages import Message, check_message, total_bytes
+from tpusim.channels.rendezvous import Queues
+from tpusim.channels.waits import ChannelWait
+from tpusim.devices.compiler.executable import Executable
+from tpusim.devices.compiler.kernels import Kernels, compile_kernels
+from tpusim.devices.compiler.steps import Exchange, Loop, Query, Receive, Send, Stretch
+from tpusim.devices.core.collectives import Payload, combine
+from tpusim.devices.core.execution import Execution, Request, run_plan
+from tpusim.devices.core.protocol import Exchanging, Finished, Order, Paused, Progress, Start
+from tpusim.devices.core.queries import answer
+from tpusim.devices.core.shared_results import SharedResults
+from tpusim.devices.cost.compute import Cost
+from tpusim.devices.cost.link import Link
+from tpusim.devices.cost.network import host_transfer_seconds
+from tpusim.devices.cost.time_by_place import Kind, Span
+from tpusim.devices.hardware.chips import Chip
+from tpusim.devices.hlo.hashing import add_arrays, hash_arrays
+from tpusim.devices.hlo.ir import Instruction
+from tpusim.devices.hlo.types import Array
+
+_SENDS_PER_ADVANCE = 256
+_ITERATIONS_PER_ADVANCE = 2048
+_UNSHARED_WORK = 50_000  # So little is done sooner than its inputs are compared.
+_ANOMALIES = {
+    "non_finite": ("made the core's first NaN or infinity", "check the operands' range, and the learning rate"),
+    "out_of_range": ("used an index out of range", "clip or mask the index; a TPU does not report this"),
+}
+
+
+@dataclass(frozen=True)
+class CoreOptions:
+    chip: Chip
+    seed: int = 0
+    check_values: bool = False
+    max_iterations: int | None = None
+
+
+@dataclass
+class _Run:
+    start: Start
+    executable: Executable
+    kernels: Kernels
+    execution: Execution
+    request: Request | None = None  # The one that it stopped at.
+    iterations: int = 0
+    channels: dict[tuple[str, Direction], Channel] = field(default_factory=dict)
+    asked_at: float = 0.0  # When the latest send since a receive reaches the host.
+    exchanged: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+    random: np.random.Generator | None = None
+
+
+class Core:
+    """Its results and its clock follow from its orders alone, so it does not matter when or where it really runs."""
+
+    def __init__(self, core_id: int, options: CoreOptions) -> None:
+        self._id = core_id
+        self._options = options
+        self._loaded: dict[int, tuple[Executable, Kernels]] = {}
+        self._buffers: dict[int, Array] = {}
+        self._inbox: Queues[Message] = Queues()
+        self._link = Link(options.chip)
+        self._clock = 0.0
+        # The SparseCores share this core's memory and channels, and keep their own time. One clock is set aside.
+        self._is_sparse, self._other_clock = False, 0.0
+        self._reported: set[tuple[str, str]] = set()
+        self._progress: Progress  # Only during an advance.
+        self._run: _Run
+
+    def load(self, number: int, executable: Executable, kernels: Kernels) -> None:
+        own = compile_kernels(executable, self._watch) if self._options.check_values else kernels
+        self._loaded[number] = executable, own
+
+    def unload(self, number: int) -> None:
+        del self._loaded[number]
+
+    def read(self, handles: Sequence[int]) -> list[Array]:
+        return [self._buffers[handle] for handle in handles]
+
+    def combine(self, index: int, group: Sequence[int], payloads: Sequence[Payload]) -> list[list[Array]]:
+        return combine(self._run.executable.exchanges[index], group, payloads)
+
+    def advance(
+        self, order: Order, share: Payload | None = None, shared: SharedResults | None = None
+    ) -> tuple[Progress, Payload | None]:
+        """Run until blocked. The payload is what the core brings to an exchange, and `share` what it got from one."""
+        progress = self._progress = Progress()
+        if order.forget_messages:
+            self._inbox = Queues()
+        for message in order.messages:
+            self._inbox.put(message.channel, message)
+        if order.start:
+            self._begin(order.start)
+        for handle in order.released:
+            self._buffers.pop(handle, None)  # A program that failed never made its results.
+        payload = None
+        try:
+            payload = self._continue(order, share, shared)
+        except StopIteration as stop:
+            progress.state = self._finish(stop.value)
+        except Fault as fault:
+            progress.state = fault
+        except MemoryError:
+            progress.state = RuntimeFault(
+                f"This machine ran out of memory while it simulated core {self._id}, though the program fits a TPU.\n"
+                "  fix: simulate smaller shapes, or use a machine with more memory."
+            )
+        progress.clock = self._clock
+        del self._progress
+        return progress, payload
+
+    def _begin(self, start: Start) -> None:
+        if start.is_sparse != self._is_sparse:
+            self._is_sparse, self._clock, self._other_clock = start.is_sparse, self._other_clock, self._clock
+        spans, since = self._progress.spans, self._clock
+        self._wait_until(start.issued_at, "host_wait")
+        issued, uploaded = self._clock, self._clock + start.upload_seconds
+        self._spend(start.upload_seconds + self._options.chip.launch_seconds, "launch")
+        if issued > since:
+            spans.append(Span(Kind.IDLE, start.place, since, issued) if since else Span(Kind.OUTSIDE, "", 0.0, issued))
+        if uploaded > issued:
+            spans.append(Span(Kind.UPLOAD, start.place, issued, uploaded, start.upload_bytes))
+        spans.append(Span(Kind.LAUNCH, start.place, uploaded, self._clock))
+        arguments = []
+        for handle, value in start.operands:
+            if handle is not None:
+                value = self._buffers[handle] if value is None else self._buffers.setdefault(handle, value)
+            assert value is not None
+            arguments.append(value)
+        executable, kernels = self._loaded[start.executable]
+        self._run = _Run(start, executable, kernels, run_plan(executable.plan, arguments))
+
+    def _continue(self, order: Order, share: Payload | None, shared: SharedResults | None) -> Payload | None:
+        run, progress = self._run, self._progress
+        request, run.request = run.request or next(run.execution), None
+        iterations = 0
+        while True:
+            action, values = request
+            reply: Sequence[Array] = ()
+            if isinstance(action, Stretch):
+                kernel = run.kernels[action]
+                reply = shared.run(kernel, values) if shared and action.work > _UNSHARED_WORK else kernel(values)
+                self._compute(action.cost)
+            elif isinstance(action, Loop):
+                iterations += 1
+                if iterations > _ITERATIONS_PER_ADVANCE or len(progress.sent) >= _SENDS_PER_ADVANCE:
+                    run.request, progress.state = request, Paused()
+                    return None
+                self._count_iteration(action)
+                for step in action.condition.steps if action.untested_trips else ():
+                    assert isinstance(step.action, Stretch)
+                    self._compute(step.action.cost)
+            elif isinstance(action, Send):
+                self._send(action, values)
+            elif isinstance(action, Receive):
+                channel = self._channel(action.key, Direction.TO_CORE)
+                if (message := self._inbox.take(channel)) is None:
+                    run.request, progress.state = request, ChannelWait(channel, action.place)
+                    return None
+                reply = self._receive(action, message)
+            elif isinstance(action, Exchange):
+                if share is None:
+                    add_arrays(run.exchanged, values)
+                    run.request, progress.state = request, Exchanging(action.index)
+                    return values
+                self._exchange(action, order)
+                reply, share = share, None
+            else:
+                reply = [self._answer(action, values)]
+                self._compute(action.cost)
+            request = run.execution.send(reply)
+
+    def _exchange(self, exchange: Exchange, order: Order) -> None:
+        spans, place = self._progress.spans, exchange.place
+        if order.met_at > self._clock:
+            spans.append(Span(Kind.PEERS, place, self._clock, order.met_at))
+        self._wait_until(order.exchanged_at, "collective")
+        spans.append(Span(Kind.COLLECTIVE, place, order.met_at, self._clock, exchange.operand_bytes))
+
+    def _compute(self, cost: Cost) -> None:
+        since = self._clock
+        self._spend(cost.seconds * self._factor(self._run.start.slow_core), "compute")
+        self._progress.flops += cost.flops
+        if cost.seconds:
+            place = cost.dominant[0].place if cost.dominant else ""
+            self._progress.spans.append(Span(Kind.COMPUTE, place, since, self._clock, 0, None, 0.0, cost))
+
+    def _count_iteration(self, loop: Loop) -> None:
+        self._run.iterations += loop.trips is None
+        if (limit := self._options.max_iterations) is not None and self._run.iterations > limit:
+            raise endless_loop(f"Core {self._id}", loop.place, limit)
+
+    def _factor(self, slowdown: tuple[float, float]) -> float:
+        since, factor = slowdown
+        return factor if self._clock >= since else 1.0
+
+    def _channel(self, key: str, direction: Direction) -> Channel:
+        run = self._run
+        if (key, direction) not in run.channels:
+            run.channels[key, direction] = Channel(
+                key, self._id, direction, 0 if key in (INFEED, OUTFEED) else run.start.scope
+            )
+        return run.channels[key, direction]
+
+    def _send(self, send: Send, arrays: Sequence[Array]) -> None:
+        nbytes = total_bytes(arrays)
+        arrives_at = self._link.arrival(self._clock, nbytes, self._factor(self._run.start.slow_link))
+        channel = self._channel(send.key, Direction.TO_HOST)
+        self._run.asked_at = arrives_at
+        self._progress.sent.append(Message(channel, tuple(arrays), arrives_at, send.place))
+        self._progress.spans.append(Span(Kind.SEND, send.place, self._clock, self._clock, nbytes, channel, arrives_at))
+
+    def _receive(self, receive: Receive, message: Message) -> Sequence[Array]:
+        self._progress.received.append(message.channel)
+        check_message(message, receive.expected, receive.place)
+        since, asked_at, self._run.asked_at = self._clock, self._run.asked_at, 0.0
+        self._wait_until(message.arrives_at, "host_wait")
+        if receive.host_seconds:
+            answered_at = (asked_at or since) + receive.host_seconds
+            self._wait_until(answered_at + host_transfer_seconds(message.nbytes, self._options.chip), "host_wait")
+        self._progress.spans.append(
+            Span(Kind.RECEIVE, receive.place, since, self._clock, message.nbytes, message.channel, message.arrives_at)
+        )
+        return message.arrays
+
+    def _answer(self, query: Query, operands: Sequence[Array]) -> Array:
+        run = self._run
+        run.random = run.random or np.random.default_rng([self._options.seed, self._id, run.start.number])
+        return answer(query.instruction, operands, run.start.participant, run.executable.grid, run.random)
+
+    def _finish(self, results: Sequence[Array]) -> Finished:
+        returned = []
+        for (handle, returns), array in zip(self._run.start.destinations, results, strict=True):
+            if handle is not None:
+                self._buffers[handle] = array
+            returned.append(array if returns else None)
+        exchanged = self._run.exchanged.digest()
+        del self._run
+        return Finished(tuple(returned), tuple(hash_arrays([array]) for array in results), exchanged)
+
+    def _spend(self, seconds: float, cause: str) -> None:
+        self._clock += seconds
+        self._progress.seconds[cause] += seconds
+
+    def _wait_until(self, moment: float, cause: str) -> None:
+        if moment > self._clock:
+            self._progress.seconds[cause] += moment - self._clock
+            self._clock = moment
+
+    def _watch(self, kind: str, instruction: Instruction, detail: str) -> None:
+        # A NaN spreads, so only the first says anything. Each bad index is a mistake of its own.
+        anomaly = kind, instruction.place if kind == "out_of_range" else ""
+        if anomaly not in self._reported:
+            self._reported.add(anomaly)
+            what, fix = _ANOMALIES[kind]
+            where = f"On core {self._id}, in step {self._run.start.number} (launches count from 1)"
+            message = f"{where}, {instruction.place} {what}: {detail}.\n  fix: {fix}."
+            self._progress.findings.append(Finding(kind, message))

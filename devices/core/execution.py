@@ -1,0 +1,44 @@
+"""A core's program as a generator: it walks a plan, and yields each step that it cannot do by itself."""
+
+from collections.abc import Generator, Sequence
+from typing import TypeAlias
+
+from tpusim.devices.compiler.steps import Branch, Exchange, Loop, Plan, Query, Receive, Send, Stretch
+from tpusim.devices.hlo.types import Array
+
+Request: TypeAlias = tuple[Stretch | Exchange | Send | Receive | Query | Loop, Sequence[Array]]
+Execution: TypeAlias = Generator[Request, Sequence[Array], Sequence[Array]]
+
+
+def run_plan(plan: Plan, arguments: Sequence[Array]) -> Execution:
+    """A Loop is yielded before each iteration, only so that the core can count them."""
+    slots = dict(enumerate(arguments))
+    slots.update(plan.constants)
+    value_of = slots.__getitem__
+    del arguments
+    for step in plan.steps:
+        action, values = step.action, list(map(value_of, step.inputs))
+        results: Sequence[Array]
+        if isinstance(action, Loop):
+            results, values = values, []
+            for _ in range(action.untested_trips):
+                yield action, ()
+                results = yield from run_plan(action.body, results)
+            while (yield from run_plan(action.condition, results))[0]:
+                yield action, ()
+                results = yield from run_plan(action.body, results)
+        elif isinstance(action, Branch):
+            index = _branch_index(values[0], len(action.plans))
+            results = yield from run_plan(action.plans[index], values[action.input_ranges[index]])
+        else:
+            results = yield action, values
+        slots.update(zip(step.outputs, results, strict=True))
+        for slot in step.last_uses:
+            del slots[slot]
+    return list(map(value_of, plan.results))
+
+
+def _branch_index(selector: Array, count: int) -> int:
+    if selector.dtype == bool:
+        return 0 if selector else 1
+    return int(selector) if 0 <= selector < count else count - 1

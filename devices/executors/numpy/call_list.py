@@ -1,0 +1,159 @@
+"""A straight line of kernel calls over numbered slots, and the liveness analysis that finishes it."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpusim.devices.executors.float_mode import flushing
+from tpusim.devices.executors.numpy.kernel import Kernel, UfuncLike
+from tpusim.devices.hlo.types import Array, ArrayType
+
+# Below this many elements a new array costs no more than reusing one. It also keeps scalars, which are whole arrays
+# when a computation is lifted, from being written to.
+_LEAST_REUSED = 256
+_MOST_FOLDED = 2**16  # Larger results are not kept alive as constants.
+
+
+class Memory(Enum):
+    """Whose memory a kernel's result is in."""
+
+    NEW = auto()  # Its own.
+    SAME = auto()  # Its own, or the whole of the first operand's.
+    SHARED = auto()  # Perhaps any operand's, or a constant's.
+
+
+class _Step(NamedTuple):
+    kernel: Kernel
+    inputs: tuple[int, ...]
+    output: int
+    memory: Memory
+
+
+@dataclass(frozen=True, slots=True)
+class CallList:
+    """Arguments are the first slots. A step is (kernel, getter of its operands, result slot, slots to free)."""
+
+    initial: list[Any]
+    steps: list[tuple[Kernel, Callable[[list[Any]], Any], int, tuple[int, ...]]]
+    results: Callable[[list[Any]], Any]
+    overwritten: tuple[int, ...]  # Arguments that the caller must own. Each is returned in the same position.
+
+    def run(self, arguments: Sequence[Array]) -> list[Array]:
+        values = [*arguments, *self.initial]
+        for kernel, operands, output, dead in self.steps:
+            values[output] = kernel(*operands(values))
+            for slot in dead:
+                values[slot] = None
+        return list(self.results(values))
+
+
+def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Any]:
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
+def copy(x: Array) -> Array:
+    """As a step, this is left out where nothing else needs the operand."""
+    return np.array(x, order="C")
+
+
+def _take_over(x: Array) -> Array:
+    return np.asarray(x, order="C")
+
+
+def _overwriting(function: Kernel, position: int) -> Kernel:
+    return lambda *operands: function(*operands, out=operands[position])
+
+
+class Assembler:
+    """Collects steps. One whose operands are all constants runs at once, if its result is small."""
+
+    def __init__(self, arguments: Sequence[ArrayType]) -> None:
+        self.types: list[ArrayType | None] = list(arguments)  # None for a slot that holds several results.
+        self.constants: dict[int, Any] = {}
+        self._arguments = len(arguments)
+        self._steps: list[_Step] = []
+
+    def constant(self, value: Array) -> int:
+        self.types.append(ArrayType.of(value))
+        self.constants[len(self.types) - 1] = value
+        return len(self.types) - 1
+
+    def call(
+        self, kernel: Kernel, inputs: Sequence[int], type_: ArrayType | None, memory: Memory, *, folds: bool = True
+    ) -> int:
+        if folds and type_ and all(slot in self.constants for slot in inputs) and type_.size <= _MOST_FOLDED:
+            return self.constant(np.asarray(flushing(kernel)(*(self.constants[slot] for slot in inputs))))
+        self.types.append(type_)
+        self._steps.append(_Step(kernel, tuple(inputs), len(self.types) - 1, memory))
+        return len(self.types) - 1
+
+    def finish(self, results: Sequence[int], *, loops: bool = False) -> CallList:
+        """With `loops`, the results are the next run's arguments, so an array can be updated in place throughout."""
+        steps = self._needed(results)
+        last_use = {slot: index for index, step in enumerate(steps) for slot in step.inputs}
+        last_use.update(dict.fromkeys(results, len(steps)))
+        buffers = self._buffers(steps)
+        busy_until: dict[int, int] = {}
+        for slot, index in last_use.items():
+            busy_until[buffers[slot]] = max(index, busy_until.get(buffers[slot], 0))
+        writable: set[int] = set()
+        for step in steps:
+            if step.memory is Memory.NEW or (step.memory is Memory.SAME and step.inputs[0] in writable):
+                writable.add(step.output)
+        carried = self._carried(steps, results, buffers, writable) if loops else ()
+        writable.update(carried)
+
+        finished = []
+        for index, (kernel, inputs, output, _) in enumerate(steps):
+            dead = tuple(slot for slot in dict.fromkeys(inputs) if last_use[slot] == index)
+            type_ = self.types[output]
+            if dead and type_ and type_.size >= _LEAST_REUSED:
+                spare = [
+                    s for s in dead if s in writable and busy_until[buffers[s]] == index and self.types[s] == type_
+                ]
+                if spare and isinstance(kernel, np.ufunc | UfuncLike):
+                    kernel = _overwriting(kernel, inputs.index(spare[0]))
+                elif spare and kernel is copy:
+                    kernel = _take_over
+            finished.append((kernel, _getter(inputs), output, dead))
+        slots = range(self._arguments, len(self.types))
+        initial = [self.constants.get(slot) if slot in last_use else None for slot in slots]
+        return CallList(initial, finished, _getter(results), carried)
+
+    def _needed(self, results: Sequence[int]) -> list[_Step]:
+        live, kept = set(results), []
+        for step in reversed(self._steps):
+            if step.output in live:
+                live.update(step.inputs)
+                kept.append(step)
+        return kept[::-1]
+
+    def _buffers(self, steps: Sequence[_Step]) -> list[int]:
+        """A number for each slot, equal for slots that may share memory."""
+        parents = list(range(len(self.types)))
+
+        def find(slot: int) -> int:
+            while parents[slot] != slot:
+                parents[slot] = parents[parents[slot]]
+                slot = parents[slot]
+            return slot
+
+        for step in steps:
+            if step.memory is not Memory.NEW:
+                for slot in step.inputs[:1] if step.memory is Memory.SAME else step.inputs:
+                    parents[find(slot)] = find(step.output)
+        return [find(slot) for slot in range(len(parents))]
+
+    def _carried(
+        self, steps: Sequence[_Step], results: Sequence[int], buffers: Sequence[int], writable: Collection[int]
+    ) -> tuple[int, ...]:
+        """Arguments that are copied to be updated, and whose next value shares memory with no other result."""
+        copied = sorted({step.inputs[0] for step in steps if step.kernel is copy and step.inputs[0] < self._arguments})
+        returned = [buffers[slot] for slot in results]
+        return tuple(slot for slot in copied if results[slot] in writable and returned.count(returned[slot]) == 1)

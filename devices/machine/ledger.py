@@ -1,0 +1,80 @@
+"""The account of a run: digests, traffic, time and memory."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from tpusim.channels.findings import Finding
+from tpusim.channels.keys import Channel, transfer_key
+from tpusim.channels.messages import Message, total_bytes
+from tpusim.devices.core.protocol import CAUSES, Progress
+from tpusim.devices.cost.time_by_place import Account, Span
+from tpusim.devices.hlo.hashing import hash_arrays
+from tpusim.devices.machine.observations import Digests, Observation
+from tpusim.devices.machine.timeline import TimelineBuilder
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self.messages: Counter[str] = Counter()
+        self.bytes: Counter[str] = Counter()
+        self.flops: Counter[int] = Counter()
+        self.seconds: dict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(CAUSES, 0.0))
+        self.clocks: dict[int, float] = {}
+        self.launches = 0
+        self.argument_bytes = 0
+        self.peak_bytes = 0
+        self.unread: Counter[Channel] = Counter()
+        self.received: Counter[Channel] = Counter()  # Without scopes.
+        self.digests = Digests()
+        self.account = Account()
+        self.timeline: TimelineBuilder | None = None  # Only for a picture.
+
+    def note(self, finding: Finding) -> None:
+        if finding not in self.findings:
+            self.findings.append(finding)
+
+    def note_sent(self, message: Message) -> Observation:
+        channel = message.channel
+        key = transfer_key(channel.key)
+        self.messages[key] += 1
+        self.bytes[key] += total_bytes(message.arrays)
+        self.unread[channel] = self.unread.get(channel, 0) + 1
+        arrays = message.arrays
+        seen = Observation(channel.key, channel.core, hash_arrays(arrays), message.arrives_at, arrays, message.sender)
+        self.digests.add(seen)
+        return seen
+
+    def note_received(self, channel: Channel) -> None:
+        self.received[Channel(*channel[:3])] += 1
+        self.note_lost(channel)
+
+    def note_lost(self, channel: Channel) -> None:
+        if left := self.unread.pop(channel, 0) - 1:
+            self.unread[channel] = left
+
+    def note_progress(self, core: int, progress: Progress, is_sparse: bool = False) -> None:
+        """Clocks and causes are the TensorCores'. To those, waiting for a SparseCore is waiting for the host."""
+        self.flops[core] += progress.flops
+        if is_sparse:
+            self.clocks.setdefault(core, 0.0)
+        else:
+            self.clocks[core] = progress.clock
+            totals = self.seconds[core]
+            for cause, seconds in progress.seconds.items():
+                totals[cause] += seconds
+        self.note_spans(core, progress.spans, is_sparse)
+        for channel in progress.received:
+            self.note_received(channel)
+        for finding in progress.findings:
+            self.note(finding)
+
+    def note_spans(self, core: int, spans: Sequence[Span], is_sparse: bool = False) -> None:
+        if not is_sparse:
+            self.account.cores[core].add(spans)
+        if self.timeline:
+            self.timeline.add_to_core(core, spans, is_sparse)
+
+    def note_memory(self, argument_bytes: int, peak_bytes: int) -> None:
+        if peak_bytes > self.peak_bytes:
+            self.argument_bytes, self.peak_bytes = argument_bytes, peak_bytes

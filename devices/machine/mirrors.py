@@ -1,0 +1,92 @@
+"""The host's view of arrays that stay on the cores."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import count
+
+from tpusim.devices.core.protocol import Cores
+from tpusim.devices.cost.memory import padded_bytes
+from tpusim.devices.hardware.chips import Chip
+from tpusim.devices.hlo.types import Array, ArrayType
+
+
+class Buffer:
+    """A claim on a core's memory, which ends when the last reference to it does."""
+
+    __slots__ = ("_released", "core", "handle", "nbytes")
+
+    def __init__(self, core: int, handle: int, nbytes: int, released: deque[tuple[int, int, int]]) -> None:
+        self.core, self.handle, self.nbytes, self._released = core, handle, nbytes, released
+
+    def __del__(self) -> None:
+        self._released.append((self.core, self.handle, self.nbytes))
+
+
+@dataclass(eq=False)
+class Mirror:
+    """One immutable array, which may be on the host, on some cores, or both."""
+
+    type: ArrayType
+    value: Array | None = None
+    buffers: dict[int, Buffer] = field(default_factory=dict)
+    digest: bytes = b""  # Known for what a core produced.
+
+    @staticmethod
+    def of(array: Array) -> "Mirror":
+        return Mirror(ArrayType.of(array), array)
+
+    def adopt(self, other: "Mirror") -> None:
+        """Take over another core's copy if it is the same, which spares sending this one there."""
+        if self.digest == other.digest:
+            self.buffers.update(other.buffers)
+
+
+class Heap:
+    """The host's account of the buffers on every core."""
+
+    def __init__(self, cores: Cores, chip: Chip) -> None:
+        self._cores = cores
+        self._chip = chip
+        self._handles = count()
+        self._padded: dict[ArrayType, int] = {}
+        self._released: deque[tuple[int, int, int]] = deque()  # Finalisers may append at any time.
+        self._unannounced: dict[int, list[int]] = defaultdict(list)
+        self._resident: Counter[int] = Counter()
+
+    def allocate(self, core: int, type_: ArrayType) -> Buffer:
+        if type_ not in self._padded:
+            self._padded[type_] = padded_bytes(type_, self._chip)
+        self._resident[core] += self._padded[type_]
+        return Buffer(core, next(self._handles), self._padded[type_], self._released)
+
+    def resident_bytes(self, core: int) -> int:
+        self._collect()
+        return self._resident[core]
+
+    def take_released(self, core: int) -> list[int]:
+        """The handles that the core has yet to be told to drop."""
+        self._collect()
+        return self._unannounced.pop(core, [])
+
+    def refresh(self, mirrors: Iterable[Mirror]) -> None:
+        """Give each mirror its value. That is the simulator's business, so it takes no simulated time."""
+        stale = defaultdict(list)
+        for mirror in mirrors:
+            if mirror.value is None:
+                stale[min(mirror.buffers)].append(mirror)
+        for core, waiting in stale.items():
+            values = self._cores.read(core, [mirror.buffers[core].handle for mirror in waiting])
+            for mirror, value in zip(waiting, values, strict=True):
+                mirror.value = value
+
+    def read(self, mirror: Mirror) -> Array:
+        self.refresh([mirror])
+        assert mirror.value is not None
+        return mirror.value
+
+    def _collect(self) -> None:
+        while self._released:
+            core, handle, nbytes = self._released.popleft()
+            self._resident[core] -= nbytes
+            self._unannounced[core].append(handle)

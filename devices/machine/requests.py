@@ -1,0 +1,135 @@
+"""A host's program is made of tasks: generators that yield these requests.
+
+Every request says at which simulated moment it is made, and is answered with a result and the moment of the answer.
+"""
+
+from collections.abc import Callable, Generator, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from tpusim.channels.keys import Channel
+from tpusim.channels.messages import Expected
+from tpusim.devices.compiler.executable import Executable
+from tpusim.devices.hlo.types import Array
+from tpusim.devices.machine.mirrors import Mirror
+
+
+class Moment(NamedTuple):
+    """A simulated time, with the core whose message led to it: that breaks ties between replicas."""
+
+    seconds: float = 0.0
+    core: int = -1
+
+    def after(self, seconds: float) -> "Moment":
+        return Moment(self.seconds + seconds, self.core)
+
+
+class Footprint(NamedTuple):
+    """The shared state that a request touches. Two requests commute unless one writes what the other touches."""
+
+    reads: frozenset[Hashable] = frozenset()
+    writes: frozenset[Hashable] = frozenset()
+
+    def conflicts_with(self, other: "Footprint") -> bool:
+        return not (self.writes.isdisjoint(other.reads | other.writes) and other.writes.isdisjoint(self.reads))
+
+
+# State that the simulator cannot see into, such as that of the user's Python callbacks.
+OPAQUE = Footprint(writes=frozenset({"opaque"}))
+
+
+@dataclass(slots=True)
+class Effect:
+    """Do something that other tasks can observe, when its turn comes. The result is the action's."""
+
+    at: Moment
+    action: Callable[[], Any]
+    place: str
+    footprint: Footprint = OPAQUE
+    is_ready: Callable[[], bool] | None = None  # If given, the action waits until another one makes this true.
+    seconds: float = 0.0  # How long the host is busy with it.
+
+
+@dataclass(slots=True)
+class Put:
+    """Send one message on each channel. It never blocks."""
+
+    at: Moment
+    messages: Sequence[tuple[Channel, Sequence[Array]]]
+    place: str
+
+
+@dataclass(slots=True)
+class Get:
+    """Receive one message from each channel. The result is all their arrays, in one list."""
+
+    at: Moment
+    channels: Sequence[tuple[Channel, Sequence[Expected]]]
+    place: str
+
+
+@dataclass(slots=True)
+class Assignment:
+    """One core's part in a launch. A plain array is uploaded for this launch, and that is timed; a mirror is not.
+
+    Results in `kept` stay on the core. Those in `returned` come to the host, which is timed unless they stay too.
+    """
+
+    core: int
+    executable: Executable
+    arguments: Sequence[Array | Mirror]
+    kept: frozenset[int]
+    returned: frozenset[int]
+
+
+@dataclass(slots=True)
+class Service:
+    """Answers a core as often as it calls during a launch. It costs one event a call, where a task would cost three.
+
+    `action` takes an array from each incoming channel, and gives a message for each outgoing one.
+    """
+
+    incoming: Sequence[Channel]
+    outgoing: Sequence[Channel]
+    action: Callable[[Sequence[Array]], Sequence[tuple[Array]]]
+    place: str
+    seconds: float  # How long the host is busy with a call.
+
+
+@dataclass(slots=True)
+class Launch:
+    """Run a program on each participant's core. The result is a list of mirrors for each."""
+
+    at: Moment
+    assignments: Sequence[Assignment]
+    scope: int
+    place: str
+    is_sparse: bool = False  # It runs on the devices' SparseCores, so it takes none of the TensorCores' time.
+    services: Sequence[Service] = ()
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Start a child task. The parent goes on at once."""
+
+    task: "Task[Any]"
+
+
+@dataclass(frozen=True)
+class Join:
+    """Wait for any child to end. The result is what it returned."""
+
+
+Result = TypeVar("Result")
+Request: TypeAlias = Effect | Put | Get | Launch | Fork | Join
+Task: TypeAlias = Generator[Request, tuple[Any, Moment], Result]
+
+
+def footprint(request: Effect | Put | Get | Launch) -> Footprint:
+    """The two ends of a FIFO commute with each other, so each end is a piece of state by itself."""
+    if isinstance(request, Effect):
+        return request.footprint
+    if isinstance(request, Launch):
+        return Footprint(writes=frozenset(("queue", assignment.core) for assignment in request.assignments))
+    uses = request.messages if isinstance(request, Put) else request.channels
+    return Footprint(writes=frozenset(channel for channel, _ in uses))

@@ -1,0 +1,1 @@
+"""Programs that come as files: GraphDefs, SavedModels and HLO modules."""

@@ -1,0 +1,1 @@
+"""Running a Python script as `python` would, on a slice."""

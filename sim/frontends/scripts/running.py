@@ -1,0 +1,153 @@
+"""Running a Python script as `python` would, with the command line's choices as its simulators' defaults."""
+
+import random
+import runpy
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tpusim.channels.faults import Fault, InputError, RuntimeFault, Unverified
+from tpusim.channels.findings import Finding
+from tpusim.frontends.frameworks import FRAMEWORKS, attaching_frameworks
+from tpusim.frontends.scripts.threads import catching_thread_errors, catching_unread_faults, wait_for_threads
+from tpusim.frontends.scripts.uses import ScriptUses
+from tpusim.report.advice import with_little_advice
+from tpusim.report.report import Report, merge, with_fault
+from tpusim.runtime.harness import Harness
+from tpusim.runtime.interrupts import Terminated, has_reader_left, reporting
+from tpusim.runtime.script_run import ScriptRun
+from tpusim.runtime.session import Session
+from tpusim.support.settings import Settings
+from tpusim.support.user_frames import user_frames
+
+_NOTHING_SIMULATED = Finding(
+    "nothing_simulated",
+    "The script gave the TPU no work, so nothing was checked.\n"
+    "  fix: TensorFlow needs a TPUStrategy, and a scenario has to call a step.",
+)
+_STANDARD_STREAMS = (1, 2)
+
+
+class _Ending(NamedTuple):
+    fault: Fault | None = None
+    exit_code: int = 0
+
+
+def run_scenario(
+    settings: Settings, path: Path, arguments: Sequence[str], uses: ScriptUses, harness: Harness
+) -> Report:
+    def merged() -> Report:
+        return merge([each.report() for each in run.simulations] or [Report(tpu=settings.tpu, engine=settings.engine)])
+
+    run, imported_before = ScriptRun(settings, harness), set(sys.modules)
+    with reporting(merged), run.entered(show_progress=True):
+        ending = _execute(path, arguments, settings.seed)
+    report, attached = merged(), {each.framework for each in run.simulations}
+    if report.launches or report.compilations:  # Then tpusim may have imported a framework itself.
+        unchecked = sorted(uses.frameworks - attached)
+    else:
+        unchecked = sorted(uses.frameworks | (FRAMEWORKS & (sys.modules.keys() - imported_before)))
+    if unchecked and not run.has_called_a_verb:
+        finding = _on_the_plain_cpu(unchecked[0])
+        report = replace(report, findings=(*report.findings, finding))
+        if not (ending.fault or report.launches or report.compilations):
+            ending = _Ending(Unverified(finding), 1)
+    return _conclude(report, ending)
+
+
+def run_on_host(session: Session, path: Path, arguments: Sequence[str]) -> Report:
+    run = ScriptRun(session.settings, session.harness)
+    with run.entered(), attaching_frameworks(session):
+        ending = _execute(path, arguments, session.settings.seed)
+    return _conclude(merge([session.report(), *(each.report() for each in run.simulations)]), ending)
+
+
+def _on_the_plain_cpu(framework: str) -> Finding:
+    return Finding(
+        "not_simulated",
+        f"The script makes its own simulators, and gave none of them work in {framework}. So what it did in "
+        f"{framework} ran on the plain CPU, and was not checked.",
+        f"if that was meant for the TPU, put it in a `with tpusim.simulate_{framework}():` block.",
+    )
+
+
+def _conclude(report: Report, ending: _Ending) -> Report:
+    """A fault that the script caught stays among the findings, and is no failure."""
+    report = with_fault(report, ending.fault)
+    if not (report.findings or report.compilations or report.simulated_seconds):
+        report = replace(report, findings=(_NOTHING_SIMULATED,))
+    return replace(report, findings=with_little_advice(report.findings), exit_code=ending.exit_code)
+
+
+def _execute(path: Path, arguments: Sequence[str], seed: int) -> _Ending:
+    """The first failure decides, since a thread's is often the cause of the main thread's."""
+    errors: list[BaseException] = []
+    older = set(threading.enumerate())
+    with (
+        _as_main(path, arguments),
+        _seeded(seed),
+        catching_thread_errors(errors.append),
+        catching_unread_faults(errors.append),
+    ):
+        try:
+            runpy.run_path(str(path), run_name="__main__")
+        except (KeyboardInterrupt, Terminated):
+            raise
+        except BaseException as error:
+            errors.append(error)
+        if all(isinstance(error, SystemExit) for error in errors):  # After a failure, threads may wait for ever.
+            wait_for_threads(older)
+    if sys.stdout and not sys.stdout.closed:
+        sys.stdout.flush()
+    endings = [_ending(error, path) for error in errors]
+    return next((ending for ending in endings if ending.fault), _Ending())
+
+
+def _ending(error: BaseException, path: Path) -> _Ending:
+    if isinstance(error, InputError | KeyboardInterrupt):
+        raise error
+    if isinstance(error, BrokenPipeError) and any(map(has_reader_left, _STANDARD_STREAMS)):
+        raise error
+    if isinstance(error, Fault):
+        return _Ending(error, 1)
+    if isinstance(error, SystemExit):
+        if error.code is None or error.code == 0:
+            return _Ending()
+        if isinstance(error.code, int):
+            return _Ending(RuntimeFault(f"{path.name} exited with status {error.code}."), error.code % 256 or 1)
+        print(error.code, file=sys.stderr)
+        return _Ending(RuntimeFault(f"{path.name} exited with: {error.code}"), 1)
+    frames, summary = user_frames(error), "".join(traceback.format_exception_only(error)).strip()
+    print("Traceback (most recent call last):\n", *traceback.format_list(frames), summary, sep="", file=sys.stderr)
+    where = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else path.name
+    return _Ending(RuntimeFault(f"{where} raised {summary}"), 1)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
+def _as_main(path: Path, arguments: Sequence[str]) -> Iterator[None]:
+    saved = sys.argv, sys.path.copy()
+    sys.argv = [str(path), *arguments]
+    sys.path.insert(0, str(path.resolve().parent))
+    try:
+        yield
+    finally:
+        sys.argv, sys.path[:] = saved

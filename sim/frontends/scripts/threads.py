@@ -1,0 +1,119 @@
+"""A script's threads are part of its run: it ends when they do, and fails if one of them does."""
+
+import gc
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from multiprocessing.pool import ApplyResult
+from typing import Any, TypeAlias
+
+from tpusim.channels.faults import Fault
+from tpusim.support.patching import replacing, wrapping
+
+OnError: TypeAlias = Callable[[BaseException], None]
+_LOOK_SECONDS = 0.02
+_POOLS = "concurrent.futures."
+
+
+@contextmanager
+def catching_thread_errors(on_error: OnError) -> Iterator[None]:
+    """Whatever hook the script sets for them, too."""
+
+    def start(original: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+        run = thread.run
+
+        def watched() -> None:
+            try:
+                run()
+            except BaseException as error:
+                if not isinstance(error, SystemExit):
+                    on_error(error)
+                raise
+            finally:
+                del vars(thread)["run"]
+
+        vars(thread)["run"] = watched
+        original(thread)
+
+    def unraisable(original: Callable[[Any], None], lost: Any) -> None:
+        if _holds_a_fault(lost.exc_value):  # As from a thread of the `_thread` module.
+            on_error(lost.exc_value)
+        else:
+            original(lost)
+
+    with (
+        wrapping(threading.Thread, "start", start),
+        replacing(threading, "excepthook", lambda uncaught: None),
+        wrapping(sys, "unraisablehook", unraisable),
+    ):
+        yield
+
+
+@contextmanager
+def catching_unread_faults(on_error: OnError) -> Iterator[None]:
+    """A pool or an event loop catches whatever ends a task. The script has caught it only once it has asked."""
+    unread: dict[object, BaseException] = {}
+
+    def set_exception(original: Callable[..., None], future: Future[Any], exception: BaseException | None) -> None:
+        if exception and _holds_a_fault(exception):
+            unread[future] = exception
+        original(future, exception)
+
+    def set_outcome(original: Callable[..., None], result: Any, index: int, outcome: tuple[bool, Any]) -> None:
+        if not (outcome[0] or result._error_callback) and _holds_a_fault(outcome[1]):
+            unread[result] = outcome[1]
+        original(result, index, outcome)
+
+    def ask(original: Callable[..., Any], holder: Any, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return original(holder, *arguments, **keywords)
+        finally:
+            if holder.done() if isinstance(holder, Future) else holder.ready():
+                unread.pop(holder, None)
+
+    def never_retrieved(record: logging.LogRecord) -> bool:
+        if record.exc_info and (error := record.exc_info[1]) and _holds_a_fault(error):
+            unread[record] = error
+        return record not in unread
+
+    with ExitStack() as stack:
+        stack.enter_context(wrapping(Future, "set_exception", set_exception))
+        for pooled in (ApplyResult, *ApplyResult.__subclasses__()):
+            stack.enter_context(wrapping(pooled, "_set", set_outcome))
+        for owner, name in ((Future, "result"), (Future, "exception"), (ApplyResult, "get")):
+            stack.enter_context(wrapping(owner, name, ask))
+        logging.getLogger("asyncio").addFilter(never_retrieved)
+        stack.callback(logging.getLogger("asyncio").removeFilter, never_retrieved)
+        yield
+        if (tasks := sys.modules.get("asyncio.events")) and tasks._event_loop_policy:
+            gc.collect()  # A task tells of its exception only as it is freed.
+    for error in list(unread.values()):
+        on_error(error)
+
+
+def _holds_a_fault(error: BaseException | None) -> bool:
+    return isinstance(error, Fault) or (error is not None and isinstance(error.__cause__, Fault))
+
+
+def wait_for_threads(older: set[threading.Thread]) -> None:
+    """For those that Python would wait for at its exit. To them, as there, the main thread has ended."""
+    main = threading.main_thread()
+    idle_before: set[threading.Thread] = set()
+    with replacing(main, "is_alive", lambda: False), replacing(main, "join", lambda timeout=None: None):
+        while threads := {each for each in threading.enumerate() if not each.daemon} - older:
+            idle = set(filter(_waits_for_work, threads))
+            if threads == idle == idle_before:  # Twice, since a pool's thread also looks idle between two tasks.
+                return
+            idle_before = idle
+            next(iter(threads - idle or threads)).join(_LOOK_SECONDS)
+
+
+def _waits_for_work(thread: threading.Thread) -> bool:
+    """The threads of an executor that was left open end only when Python does."""
+    if type(thread).__module__.startswith(_POOLS):
+        return True
+    frame = sys._current_frames().get(thread.ident or 0)
+    return frame is not None and frame.f_globals["__name__"].startswith(_POOLS) and frame.f_code.co_name == "_worker"

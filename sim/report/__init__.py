@@ -1,0 +1,1 @@
+"""What a run found and measured, as data and as text."""

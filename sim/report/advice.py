@@ -1,0 +1,108 @@
+"""Findings about where the time goes, each with a remedy. They serve a run and an estimate alike."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tpusim.channels.findings import Finding
+from tpusim.channels.keys import INFEED, OUTFEED
+from tpusim.devices.cost.time_by_place import Kind, Spent
+from tpusim.report.text import counted, format_bytes, format_seconds
+
+_FINDINGS_MAX = 3
+_SHARE_MIN = 0.2
+_SECONDS_MIN = 1e-3  # In a shorter run, fixed latencies outweigh whatever the program does.
+_REPEATS_MIN = 10  # With fewer launches, their overhead may be no more than setting up.
+_KINDS = frozenset({"host_transfer", "slow_collective", "slow_op", "launch_overhead"})
+
+_LONGER_LAUNCHES = "run several steps in one launch, with a loop on the core (steps_per_execution, or lax.scan)"
+_BOUNDS = {
+    "memory": ("is limited by memory bandwidth", "use a narrower type, or avoid storing its operand or its result"),
+    "vector": ("runs on the vector unit", "express it as a matrix product, or apply it to fewer elements"),
+    "latency": ("is limited by latency, not by its arithmetic", "do its work in fewer, larger operations"),
+}
+_VERBS = {Kind.RECEIVE: "receives", Kind.UPLOAD: "receives", Kind.COLLECTIVE: "brings"}
+_INDEXING = (
+    "moves its rows one by one, at a rate that is assumed, not measured",
+    "index whole rows of 128 or more elements along the leading axis, or use slices or a product with a mask",
+)
+
+
+class _Advice(NamedTuple):
+    kind: str
+    what: str
+    fix: str
+
+
+def advise(spent: Sequence[Spent], seconds: float, launches: int) -> list[Finding]:
+    """Findings for the few places that take a large share of `seconds`. `spent` is one core's, longest first."""
+    if seconds < _SECONDS_MIN or not launches:
+        return []
+    findings = []
+    for entry in spent:
+        if entry.seconds >= _SHARE_MIN * seconds and (advice := _advice(entry, launches)):
+            step, without = seconds / launches, max(seconds - entry.seconds, 0.0) / launches
+            lines = [
+                f"{entry.seconds / seconds:.0%} of the step {advice.what}.",
+                *_traffic(entry, spent, launches),
+                f"A step takes {format_seconds(step)}, and would take about {format_seconds(without)} without it.",
+                f"fix: {advice.fix}.",
+            ]
+            findings.append(Finding(advice.kind, "\n  ".join(lines)))
+    return findings[:_FINDINGS_MAX]
+
+
+def with_little_advice(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """All the findings, but of those about time only the first few."""
+    findings = tuple(findings)
+    dropped = [finding for finding in findings if finding.kind in _KINDS][_FINDINGS_MAX:]
+    return tuple(finding for finding in findings if finding not in dropped)
+
+
+def _advice(entry: Spent, launches: int) -> _Advice | None:
+    place = entry.place
+    match entry.kind:
+        case Kind.RECEIVE if entry.detail == INFEED:
+            fix = "enqueue ahead of the core, and send a narrower type for the core to convert"
+            return _Advice("host_transfer", f"waits on the infeed, at {place}", fix)
+        case Kind.RECEIVE:
+            fix = "keep this work on the core, or put the transfer itself under a condition so that most steps skip it"
+            return _Advice("host_transfer", f"waits on the host transfer at {place}", fix)
+        case Kind.SEND:
+            what = "the outfeed" if entry.detail == OUTFEED else "the host transfer"
+            fix = "reduce the tensor on the core first, or send it under a condition, only on the steps that use it"
+            return _Advice("host_transfer", f"waits for {what} at {place} to reach the host", fix)
+        case Kind.UPLOAD if launches > 1:
+            fix = f"keep what does not change on the core, send a narrower type, or {_LONGER_LAUNCHES}"
+            return _Advice("host_transfer", f"goes on uploading the arguments of {place}", fix)
+        case Kind.RESULTS if launches > 1:
+            fix = f"return less, accumulate on the core, or {_LONGER_LAUNCHES}"
+            return _Advice("host_transfer", f"goes on downloading the results of {place}", fix)
+        case Kind.COLLECTIVE:
+            fix = "exchange less or less often (bfloat16, accumulated gradients), or give each core a larger batch"
+            return _Advice("slow_collective", f"goes on the collective at {place}", fix)
+        case Kind.PEERS:
+            fix = "give the cores equal work between collectives"
+            return _Advice("slow_collective", f"waits for other cores to reach {place}", fix)
+        case Kind.COMPUTE if entry.detail in _BOUNDS:
+            op = place.partition(" ")[0].lower()
+            why, fix = _INDEXING if "gather" in op or "scatter" in op else _BOUNDS[entry.detail]
+            return _Advice("slow_op", f"goes on {place}, which {why}", fix)
+        case Kind.LAUNCH if entry.count >= _REPEATS_MIN:
+            return _Advice("launch_overhead", f"goes on launching {place}", _LONGER_LAUNCHES)
+        case Kind.IDLE if entry.count >= _REPEATS_MIN:
+            what = f"leaves the core idle, while the host works towards launching {place}"
+            return _Advice("launch_overhead", what, f"move that work into the program, or {_LONGER_LAUNCHES}")
+    return None
+
+
+def _traffic(entry: Spent, spent: Sequence[Spent], launches: int) -> list[str]:
+    """A round trip's sends are listed with its receive, since the core waits for both."""
+    is_answer = entry.kind is Kind.RECEIVE
+    asked = [each for each in spent if is_answer and each.kind is Kind.SEND and each.place == entry.place]
+    return [
+        f"The core {_VERBS.get(each.kind, 'sends')} {format_bytes(each.bytes // max(each.count, 1))} at a time"
+        f"{f' on {each.detail}' if each.detail else ''}: "
+        f"{counted(each.count, 'transfer')} in {counted(launches, 'launch')}."
+        for each in (*asked, entry)
+        if each.bytes
+    ]

@@ -1,0 +1,181 @@
+"""This process's one connection to Ray."""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray._private import auto_init_hook, worker
+
+from tpusim.channels.faults import DeviceLost, InputError
+from tpusim.devices.actors.packing import Packing
+from tpusim.devices.actors.placement import Placement, reserved
+from tpusim.devices.hardware.slices import Slice
+from tpusim.runtime.engines.caller_link import STOP_SIGNALS
+from tpusim.runtime.engines.embedded import EmbeddedRay
+from tpusim.runtime.engines.joining import check_installations, hang_up_on, join, watch_head, watch_own_node
+from tpusim.runtime.engines.ray_settings import replaced, without_client_mode
+from tpusim.runtime.engines.sentry import Sentry
+from tpusim.support.settings import Settings
+
+_GOODBYE_TRIES = 10  # Of a second each.
+
+
+class _SharedInstance:
+    """A process can be connected to only one Ray instance, so overlapping simulators share it."""
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._lock = threading.RLock()
+        self._cleanup = ExitStack()
+        self._address: str | None = None
+        self._sentry: Sentry | None = None
+        self._raylet_socket: str | None = None  # Of a cluster that we joined.
+        self._terminate: object = object()  # Our handler of SIGTERM.
+        self._is_stuck = False
+        self.is_ours = False
+
+    @contextmanager
+    def use(self, address: str | None = None) -> Iterator[Sentry]:
+        """Join the cluster, or start Ray, unless this process is connected already. The last user undoes it."""
+        with self._lock:
+            self._users += 1
+        try:
+            with self._lock:
+                if self._sentry:
+                    self._check_is_at(address)
+                sentry = self._sentry = self._sentry or self._connect(address)
+            yield sentry
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users and not sys.is_finalizing():  # By then, atexit has done it.
+                    self._disconnect()
+
+    def _check_is_at(self, address: str | None) -> None:
+        current = ray.get_runtime_context().gcs_address
+        if address is not None and (self.is_ours or address not in ("auto", self._address, current)):
+            raise InputError(
+                f"Cannot join {address}: this process is connected to Ray at {current}, and Ray allows one "
+                "connection. Close the simulators that use it, or leave out the address."
+            )
+
+    def _connect(self, address: str | None) -> Sentry:
+        if self._is_stuck:
+            raise DeviceLost("Ray is still waiting for a head that this process lost.\n  fix: start Python again.")
+        cleanup = self._cleanup
+        atexit.register(self._disconnect)
+        # A call that outlived the connection would start a default Ray, which asks the network where it is.
+        cleanup.enter_context(replaced(auto_init_hook, "enable_auto_connect", False))
+        cleanup.enter_context(without_client_mode())
+        sentry = cleanup.enter_context(closing(Sentry()))
+        if ray.is_initialized():  # By the user.
+            self._check_is_at(address)
+            watch_head(ray.get_runtime_context().gcs_address, sentry, cleanup)
+            watch_own_node(sentry, cleanup)
+            return sentry
+        self._address, self.is_ours = address, address is None
+        if address is None:
+            embedded = EmbeddedRay(sentry)
+            cleanup.callback(embedded.stop, lambda: self._leave(sentry))
+            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and _is_main_thread():
+                self._before_termination(embedded.kill)
+            with _uninterrupted():
+                embedded.start()
+        else:
+            afterwards = cleanup.enter_context(ExitStack())
+            cleanup.callback(self._leave, sentry)
+            with _uninterrupted():
+                join(address, sentry, afterwards)
+            self._raylet_socket = watch_own_node(sentry, afterwards)
+        _stop_talking_to_the_head()
+        return sentry
+
+    def _leave(self, sentry: Sentry) -> None:
+        path, self._raylet_socket = self._raylet_socket, None
+        try:
+            sentry.wait_for(ray.shutdown)
+        except DeviceLost:
+            if path:  # Ray waits for a frozen raylet to say goodbye.
+                hang_up_on(path)
+            for _ in range(_GOODBYE_TRIES):
+                with suppress(DeviceLost):
+                    sentry.wait_for(ray.shutdown)
+                    return
+            atexit.unregister(ray.shutdown)
+            self._is_stuck = True
+
+    def _before_termination(self, action: Callable[[], None]) -> None:
+        def terminate(number: int, frame: object) -> None:
+            if os.getpid() == owner:  # A multiprocessing pool ends its forks with this signal.
+                action()
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+        owner = os.getpid()
+        self._terminate = terminate
+        signal.signal(signal.SIGTERM, terminate)
+
+    def _disconnect(self) -> None:
+        atexit.unregister(self._disconnect)
+        self._address, self._sentry, self.is_ours = None, None, False
+        if _is_main_thread() and signal.getsignal(signal.SIGTERM) is self._terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        with _uninterrupted():
+            self._cleanup.close()
+
+
+def _stop_talking_to_the_head() -> None:
+    """Ray would print the cluster's errors, send it our uncaught exceptions, and wait for a lost head to do either."""
+    driver: Any = worker.global_worker
+    driver.gcs_error_subscriber.close()
+    driver.gcs_log_subscriber.close()
+    if sys.excepthook is worker.custom_excepthook:
+        sys.excepthook = worker.normal_excepthook
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Only the main thread can have signal handlers, so on any other this does nothing."""
+    previous = {number: signal.signal(number, handler) for number in numbers} if _is_main_thread() else {}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off signals, because a Ray that is half started or half stopped loses track of its daemons."""
+    received: list[int] = []
+    try:
+        with handling(STOP_SIGNALS, lambda number, frame: received.append(number)):
+            yield
+    finally:
+        for number in received:
+            signal.raise_signal(number)
+
+
+INSTANCE = _SharedInstance()
+
+
+@contextmanager
+def placed_on_ray(settings: Settings, tpu: Slice) -> Iterator[tuple[Placement, Sentry]]:
+    packing = Packing(tpu, settings.cores_per_actor)
+    with INSTANCE.use(settings.address) as sentry, reserved(packing, sentry.wait_for) as placement:
+        if INSTANCE.is_ours:
+            yield replace(placement, environment=dict(os.environ)), sentry
+        else:
+            check_installations(dict.fromkeys(placement.nodes), sentry)
+            yield placement, sentry

@@ -1,0 +1,82 @@
+"""What watches or steers a simulation from outside."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+from tpusim.channels.faults import InputError
+from tpusim.devices.core.protocol import Cores
+from tpusim.devices.hardware.slices import Slice
+from tpusim.devices.machine.scheduler import Scheduler
+from tpusim.recording.container import RecordingWriter, Track
+from tpusim.report.report import Report
+from tpusim.support.settings import Settings
+
+if TYPE_CHECKING:
+    from tpusim.recording.recorder import Recorder
+
+OpenCores: TypeAlias = Callable[[Settings, Slice], AbstractContextManager[Cores]]
+_HostProgram = TypeVar("_HostProgram")
+
+
+class Tape(Protocol):
+    """Where recordings go. Each simulator of a script has a track."""
+
+    def open_track(self) -> Track: ...
+
+
+@dataclass(frozen=True)
+class Harness:
+    """A verb sets the fields, or overrides the first three methods."""
+
+    run_tape: Tape | None = None  # For all the simulators of a run.
+    tape: Tape | None = None  # For one that was asked to record itself.
+    observer: "Recorder | None" = None  # Of one session.
+    make_scheduler: Callable[[], Scheduler] = Scheduler
+    open_cores: OpenCores | None = None  # In place of the engine's.
+    on_result: Callable[[Any, Any], None] | None = None  # Told the session, and what each of its steps gave.
+
+    def settings_for(self, chosen: Settings) -> Settings:
+        """For a simulator that a script makes."""
+        return chosen
+
+    def writer_for(self, path: Path) -> RecordingWriter | None:
+        """For a simulator that a script asks to record itself."""
+        return RecordingWriter(path)
+
+    def host_side(self, program: _HostProgram) -> _HostProgram:
+        """What the host runs of a program that has been split."""
+        return program
+
+    @property
+    def is_recorded(self) -> bool:
+        return bool(self.run_tape or self.tape)
+
+    def open_track(self) -> Track:
+        tracks = [tape.open_track() for tape in (self.run_tape, self.tape) if tape]
+
+        def write(data: bytes, compress: bool) -> None:
+            for track in tracks:
+                track(data, compress)
+
+        return write
+
+    def for_session(self, settings: Settings, tpu: Slice, cores: Cores) -> "Harness":
+        if not self.is_recorded:
+            return self
+        from tpusim.recording.recorder import Recorder
+
+        return replace(self, observer=Recorder(self.open_track(), settings, tpu, cores))
+
+
+def recorded(path: Path, run: Callable[[Harness], Report]) -> Report:
+    with closing(RecordingWriter(path)) as writer:
+        try:
+            report = run(Harness(writer))
+        except InputError:
+            writer.discard()
+            raise
+        writer.finish(report)
+    return report

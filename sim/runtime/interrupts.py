@@ -1,0 +1,76 @@
+"""A run that is stopped from outside still has a report: of what it had done by then."""
+
+import os
+import select
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tpusim.channels.findings import Finding
+from tpusim.report.report import Report
+
+
+class Terminated(BaseException):
+    """SIGTERM, which is how a CI job's time limit and `timeout` end a command."""
+
+
+# A broken pipe that gets this far is standard output's: its reader, such as `head`, has seen enough.
+INTERRUPTS = (KeyboardInterrupt, Terminated, BrokenPipeError)
+_CAUSES = {KeyboardInterrupt: (130, "Ctrl-C"), Terminated: (143, "SIGTERM"), BrokenPipeError: (141, "a closed pipe")}
+_REPORT = "tpusim_report"
+
+
+def exit_code(interrupt: BaseException) -> int:
+    return _cause(interrupt)[0]
+
+
+@contextmanager
+def reporting(so_far: Callable[[], Report]) -> Iterator[None]:
+    """An interrupt leaves the block with the report attached. Of nested blocks, the outermost knows most."""
+    try:
+        yield
+    except INTERRUPTS as interrupt:
+        setattr(interrupt, _REPORT, so_far())
+        raise
+
+
+def interrupted_report(interrupt: BaseException, otherwise: Report) -> Report:
+    report: Report = getattr(interrupt, _REPORT, otherwise)
+    code, cause = _cause(interrupt)
+    finding = Finding("interrupted", f"The run was stopped by {cause}. This report covers what it had done by then.")
+    findings = (finding, *report.findings)
+    return replace(report, status=finding.kind, exit_code=code, findings=findings, digest="", timing_digest="")
+
+
+def has_reader_left(descriptor: int) -> bool:
+    if not hasattr(select, "poll"):
+        return False
+    poll = select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
+
+
+@contextmanager
+def raising_on_sigterm() -> Iterator[None]:
+    """Once. A second signal ends the process, as does one to a fork such as a multiprocessing pool's."""
+
+    def terminate(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        if os.getpid() != owner:
+            signal.raise_signal(number)
+        raise Terminated
+
+    owner = os.getpid()
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _cause(interrupt: BaseException) -> tuple[int, str]:
+    return next(cause for kind, cause in _CAUSES.items() if isinstance(interrupt, kind))

@@ -1,0 +1,116 @@
+"""All that host 0 holds during a simulation. It lives in the caller's process, or in the host's actor."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
+
+from threadpoolctl import ThreadpoolController
+
+from tpusim.channels.faults import Fault
+from tpusim.channels.keys import transfer_key
+from tpusim.devices.compiler.executable import Executable, compile_module
+from tpusim.devices.core.core import CoreOptions
+from tpusim.devices.core.protocol import Cores
+from tpusim.devices.cost.memory import check_fits
+from tpusim.devices.hardware.slices import Slice
+from tpusim.devices.hlo.ir import Module
+from tpusim.devices.hlo.participants import Grid
+from tpusim.devices.machine.injection import Injector
+from tpusim.devices.machine.machine import Machine
+from tpusim.devices.machine.requests import Result, Task
+from tpusim.devices.machine.timeline import TimelineBuilder
+from tpusim.report.advice import advise
+from tpusim.report.report import Report, ledger_report, with_fault
+from tpusim.runtime.dumping import Dumper
+from tpusim.runtime.harness import Harness
+from tpusim.support.settings import Settings
+
+_State = TypeVar("_State")
+
+
+@dataclass(frozen=True)
+class Status:
+    """How far a run has come."""
+
+    launches: int
+    simulated_seconds: float
+    step: int
+    steps: int
+
+
+def core_options(settings: Settings, tpu: Slice) -> CoreOptions:
+    return CoreOptions(tpu.chip, settings.seed, settings.check_values, settings.max_iterations)
+
+
+class Session:
+    def __init__(self, settings: Settings, tpu: Slice, cores: Cores, harness: Harness) -> None:
+        self.settings = settings
+        self.tpu = tpu
+        self.cores = cores
+        self._injector = Injector(settings.faults, tpu, settings.seed)
+        self.harness = harness
+        self.machine = Machine(tpu, cores, harness.make_scheduler(), self._injector, harness.observer)
+        self.machine.ledger.timeline = TimelineBuilder(tpu) if settings.keeps_timeline else None
+        self.amendments: list[Callable[[Report], Report]] = []  # What front ends add to the report.
+        self.dumper = Dumper(settings.dump)
+        self.compilations = 0
+        self.step = self.steps = 0
+        self.fault: Fault | None = None  # The first.
+        self._states: dict[Callable[[Session], Any], Any] = {}
+        self._executors: set[str] = set()
+        self._thread_pools = ThreadpoolController()
+
+    def state(self, make: Callable[["Session"], _State]) -> _State:
+        """What a front end keeps for the session's life. It is made on first use."""
+        if make not in self._states:
+            self._states[make] = make(self)
+        return cast(_State, self._states[make])
+
+    def compile(self, module: Module, grid: Grid, *, lockstep: bool = True) -> Executable:
+        settings = self.settings
+        self.dumper.write_module(module)
+        executor = "numpy" if settings.check_values else settings.executor
+        executable = compile_module(
+            module, grid, self.tpu, executor=executor, precision=settings.precision, lockstep=lockstep
+        )
+        self._executors.update(stretch.executor for stretch in executable.stretches)
+        return executable
+
+    def inspect(self, executable: Executable, place: str) -> None:
+        """Account for a program that is not going to run: its channels, and whether it fits."""
+        ledger, memory = self.machine.ledger, executable.memory
+        ledger.messages.update(dict.fromkeys(map(transfer_key, executable.sent_keys | executable.received_keys), 0))
+        ledger.note_memory(memory.argument_bytes, memory.peak_bytes)
+        check_fits(memory, 0, self.tpu.chip, place)
+
+    def run(self, task: Task[Result]) -> Result:
+        # The bits of a matrix product depend on how many threads share it.
+        with self._thread_pools.limit(limits=1):
+            result = self.machine.run(task)
+        if self.harness.on_result:
+            self.harness.on_result(self, result)
+        return result
+
+    def note_fault(self, fault: Fault) -> None:
+        self.fault = self.fault or fault.copy()
+
+    def status(self) -> Status:
+        return Status(self.machine.ledger.launches, self._simulated_seconds(), self.step, self.steps)
+
+    def report(self) -> Report:
+        machine = self.machine
+        report = ledger_report(machine.ledger, self.cores, self.tpu.name, self.settings.engine, machine.now.seconds)
+        advice = [] if self.fault else advise(report.time_by_place, report.simulated_seconds, report.launches)
+        report = replace(
+            report,
+            findings=(*self._injector.findings(), *machine.ledger.findings, *machine.unread_feeds(), *advice),
+            compilations=self.compilations,
+            executors=tuple(sorted(self._executors)),
+            waits=tuple(machine.waits),
+        )
+        for amend in self.amendments:
+            report = amend(report)
+        return with_fault(report, self.fault)
+
+    def _simulated_seconds(self) -> float:
+        return max([self.machine.now.seconds, *list(self.machine.ledger.clocks.values())])

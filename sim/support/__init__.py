@@ -1,0 +1,1 @@
+"""Settings, files and other needs that every part has."""

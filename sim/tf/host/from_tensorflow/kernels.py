@@ -1,0 +1,142 @@
+"""Host ops on TensorFlow's CPU kernels."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+from uuid import uuid4
+from weakref import WeakKeyDictionary
+
+import tensorflow as tf
+import xxhash
+
+from tpusim.channels.faults import RuntimeFault
+from tpusim.devices.machine.mirrors import Heap
+from tpusim.tf import private
+from tpusim.tf.graph.calls import reachable_functions
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import FunctionRef, Graph, Node, Shape
+from tpusim.tf.graph.ops import signature
+from tpusim.tf.graph.writer import serialize_graph
+from tpusim.tf.host.dataflow import Values
+from tpusim.tf.host.from_tensorflow.tensors import Resource, host_value, tensorflow_value, twin_of
+from tpusim.tf.host.variables import Variable
+from tpusim.tf.private.excerpts import brief, with_library
+
+# Ops that would block the host's one thread on an empty staging area, and the op that gives its size.
+_TAKE_FROM_STAGE = {
+    **dict.fromkeys(("Unstage", "StagePeek"), "StageSize"),
+    **dict.fromkeys(("MapPeek", "MapUnstage", "MapUnstageNoKey"), "MapSize"),
+    **dict.fromkeys(("OrderedMapPeek", "OrderedMapUnstage", "OrderedMapUnstageNoKey"), "OrderedMapSize"),
+}
+_HANDLES = frozenset({DType.RESOURCE, DType.VARIANT})
+_TAKE_FROM_QUEUE = ("QueueDequeueV2", "QueueDequeueManyV2", "QueueDequeueUpToV2")
+
+
+class Kernels:
+    """One session's use of TensorFlow's kernels. Its named resources are its own, unless `is_shared` with a script."""
+
+    def __init__(self, heap: Heap, seed: int, *, is_shared: bool = False) -> None:
+        private.use_one_thread_per_op()
+        private.restart_random_ops()
+        self._heap = heap
+        self._seed = seed
+        self.is_shared = is_shared
+        self._container = "" if is_shared else f"tpusim{uuid4().hex}"
+        self._twins: WeakKeyDictionary[Variable, Resource] = WeakKeyDictionary()
+
+    def wants_full_precision(self) -> bool:
+        """Whether the script has turned TensorFloat-32 off."""
+        return self.is_shared and not tf.config.experimental.tensor_float_32_execution_enabled()
+
+    @staticmethod
+    def why_not(node: Node, graph: Graph) -> str | None:
+        """What keeps TensorFlow from running a node on the host, if anything does."""
+        if any(inner.op == "_Execute" for each in reachable_functions([node], graph) for inner in each.nodes):
+            return (
+                "runs a function that holds a TPU cluster, which cannot be launched from inside a TensorFlow kernel.\n"
+                "  fix: loop over `iter(dataset)`, not over the dataset itself."
+            )
+        if node.op != "SymbolicGradient" and not private.has_cpu_kernel(node.op):
+            return "is on the host, and TensorFlow has no CPU kernel for it.\n  fix: use it only inside a TPU cluster."
+        if private.takes_references(node.op):
+            return (
+                "works on a TensorFlow 1 reference variable, which is not supported.\n"
+                "  fix: call tf.compat.v1.enable_resource_variables() before building the graph."
+            )
+        return None
+
+    def kernel(self, node: Node, graph: Graph, dtypes: Sequence[DType]) -> Callable[[Values], Values]:
+        """`dtypes` are those of the inputs."""
+        node, functions = with_library(node, graph)
+        registered = private.register_functions(serialize_graph(Graph((), functions)))
+        return partial(self._run, node, tuple(self._attrs(node, node.op)), dtypes, registered)
+
+    def readiness(self, node: Node) -> Callable[[Values], bool] | None:
+        """For an op that waits for data: whether it could run now, on these inputs."""
+        if size_op := _TAKE_FROM_STAGE.get(node.op):
+            attrs = tuple(self._attrs(node, size_op))
+            is_indexed = node.op == "StagePeek"
+            return lambda inputs: int(private.execute(size_op, attrs, [], 1)[0]) > (inputs[0] if is_indexed else 0)
+        return _queue_is_ready if node.op in _TAKE_FROM_QUEUE else None
+
+    def _attrs(self, node: Node, op: str) -> Iterator[Any]:
+        declared, attrs = signature(op), {**node.attrs, **self._identity(node)}
+        for name in declared.attrs if declared else ():
+            yield from (name, _eager_attr(attrs[name]))
+
+    def _identity(self, node: Node) -> Mapping[str, Any]:
+        """Run alone, a kernel does not know its node, so what it would take from the node is spelled out."""
+        attrs: dict[str, Any] = {}
+        if "container" in node.attrs and "shared_name" in node.attrs:
+            attrs["container"] = self._container + node.text("container")
+            attrs["shared_name"] = node.text("shared_name") or node.name.lstrip("_")
+        if node.attrs.get("seed") == 0 and node.attrs.get("seed2") == 0:
+            attrs.update(seed=self._seed, seed2=1 + xxhash.xxh32_intdigest(node.name.encode()))
+        return attrs
+
+    def _run(
+        self, node: Node, attrs: tuple[Any, ...], dtypes: Sequence[DType], registered: object, inputs: Values
+    ) -> Values:
+        """`registered` keeps the node's functions in TensorFlow's library."""
+        ours = {value: self._twin(value) for value in inputs if type(value) is Variable}
+        if ours:
+            inputs = [ours[value] if type(value) is Variable else value for value in inputs]
+        if not _HANDLES.isdisjoint(node.dtypes):  # What it makes, such as a dataset, may keep the variables.
+            for resource in (value for value in inputs if isinstance(value, Resource)):
+                resource.lend_for_good()
+        if not _HANDLES.isdisjoint(dtypes):
+            kept = [variable for variable, twin in self._twins.items() if twin.borrowers and variable not in ours]
+            ours.update((variable, self._twin(variable)) for variable in kept)
+        try:
+            outputs = private.execute(node.op, attrs, list(map(tensorflow_value, inputs, dtypes)), len(node.dtypes))
+        except tf.errors.OpError as error:
+            message = brief(error).replace(self._container, "")
+            raise RuntimeFault(f"{node.origin} failed on the host: {message}.") from error
+        for variable, twin in ours.items():
+            variable.mirror = twin.mirror
+        return [host_value(output, dtype, self._heap) for output, dtype in zip(outputs, node.dtypes, strict=True)]
+
+    def _twin(self, variable: Variable) -> Resource:
+        if variable not in self._twins:
+            self._twins[variable] = twin_of(variable, self._heap)
+        self._twins[variable].mirror = variable.mirror
+        return self._twins[variable]
+
+
+def _queue_is_ready(inputs: Values) -> bool:
+    queue = [inputs[0].lend()]
+    size, is_closed = (private.execute(op, (), queue, 1)[0] for op in ("QueueSizeV2", "QueueIsClosedV2"))
+    return bool(is_closed) or int(size) >= (int(inputs[1]) if len(inputs) > 1 else 1)
+
+
+def _eager_attr(value: Any) -> Any:
+    match value:
+        case tuple():
+            return list(map(_eager_attr, value))
+        case DType():
+            return value.value
+        case Shape():
+            return value.dims and [None if size < 0 else size for size in value.dims]
+        case FunctionRef():
+            return value.name
+    return value

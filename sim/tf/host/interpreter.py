@@ -1,0 +1,260 @@
+"""Choosing how the host runs each node."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tpusim.channels.faults import CompileError, RuntimeFault
+from tpusim.devices.cost.network import host_op_seconds
+from tpusim.devices.cost.time_by_place import Kind, Span
+from tpusim.devices.hlo.types import Array, ArrayType
+from tpusim.devices.machine.requests import OPAQUE, Effect, Footprint, Moment, Task
+from tpusim.runtime.session import Session
+from tpusim.tf import extra
+from tpusim.tf.graph.calls import CALL_OPS, CASE_OPS, IF_OPS, WHILE_OPS, called_functions, callee, has_state
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import Body, Function, Graph, Node, Ref
+from tpusim.tf.graph.ops import is_stateful
+from tpusim.tf.host.callbacks import call_python
+from tpusim.tf.host.clusters import ClusterCompiler, find_cluster
+from tpusim.tf.host.control_flow import MERGE, SWITCH, XLA_MERGE, function_kernel
+from tpusim.tf.host.dataflow import Blocking, Immediate, Kernel, Schedule, Timed, Values, needed_nodes
+from tpusim.tf.host.event_writers import WRITER_OPS, needs_tensorflows_writers, writer_kernel
+from tpusim.tf.host.launch_ops import LaunchOps, fallback_names
+from tpusim.tf.host.launching import Launcher
+from tpusim.tf.host.staging import STAGING_OPS, staging_kernel
+from tpusim.tf.host.state import HostState
+from tpusim.tf.host.transfers import TRANSFER_OPS, host_of, place_of, program_key, transfer_kernel
+from tpusim.tf.host.variables import Variable, variable_footprint
+from tpusim.tf.kernels import find_kernel, lists
+from tpusim.tf.kernels.printing import printed_text
+from tpusim.tf.lowering.host import MAX_TENSOR_BYTES, Evaluator, NoBuiltInKernel, can_evaluate, too_large
+from tpusim.tf.passes.assignment import serialized_topology
+
+if TYPE_CHECKING:
+    from tpusim.tf.host.from_tensorflow.kernels import Kernels
+
+Callbacks = Mapping[bytes, Callable[..., Any]]
+_PASS_THROUGH = ("Identity", "IdentityN", "PlaceholderWithDefault", "Snapshot", "StopGradient")
+# Variables live as long as the simulator, and a simulated TPU needs no setting up.
+_NOTHING_TO_DO = ("DisableCopyOnRead", "NoOp", "ShutdownDistributedTPU")
+FREE_OPS = (*_PASS_THROUGH, *_NOTHING_TO_DO, "Const", "HostConst", "VarHandleOp", "_ProgramKey")
+_READS_ONLY = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VarIsInitializedOp", "VariableShape")
+_OUR_OWN = ("_Arg", "_Execute", "_ProgramKey")
+
+
+class Interpreter:
+    """Makes schedules for one split graph. Whatever the host cannot run is reported before anything runs."""
+
+    def __init__(self, graph: Graph, session: Session, callbacks: Callbacks) -> None:
+        self.compiler = ClusterCompiler(graph, session)
+        self._graph = graph
+        self._session = session
+        self._state = session.state(HostState)
+        self._callbacks = callbacks
+        self._on_host = session.cores.copy_to_hosts(callbacks)
+        self._evaluator = Evaluator(seed=session.settings.seed)
+        self._functions: dict[str, Schedule] = {}
+        self._problems: list[str] = []
+        self._launch_ops = LaunchOps(self.compiler, session)
+        self._fallbacks = cache(fallback_names)
+        self._needs_tensorflows_writers = cache(lambda: needs_tensorflows_writers(graph))
+
+    def schedule(self, nodes: Sequence[Node], given: Sequence[Ref], results: Sequence[Ref]) -> Schedule:
+        return self._checked(Schedule(nodes, given, results, partial(self._kernel, self._graph)))
+
+    def for_step(self, graph: Graph) -> "Interpreter":
+        """For what clustering made of a part of this graph. Random ops go on where they were."""
+        if graph is self._graph:
+            return self
+        other = Interpreter(graph, self._session, self._callbacks)
+        other._evaluator, other._needs_tensorflows_writers = self._evaluator, self._needs_tensorflows_writers
+        return other
+
+    def _checked(self, schedule: Schedule) -> Schedule:
+        if self._problems:
+            problems, self._problems, self._functions = self._problems, [], {}
+            raise CompileError(*dict.fromkeys(problems))
+        return schedule
+
+    def _function(self, function: Function) -> Schedule:
+        if function.name not in self._functions:
+            given = [Ref(argument.name) for argument in function.arguments]
+            effects = (node.name for node in function.nodes if has_state(node, self._graph))
+            nodes = needed_nodes(
+                function, [*(ref.node for ref in function.results), *function.control_results, *effects], given
+            )
+            self._functions[function.name] = Schedule(nodes, given, function.results, partial(self._kernel, function))
+        return self._functions[function.name]
+
+    def _kernel(self, body: Body, node: Node) -> Kernel:
+        graph, session = self._graph, self._session
+        cluster = find_cluster(node, graph)
+        if cluster and node.op != "_XlaCompile":
+            self.compiler.note_ops(cluster)
+            return Blocking(Launcher(node, cluster, self.compiler, session).run)
+        if node.op in CALL_OPS and node.attrs["f"].name in self._fallbacks(body):
+            return Blocking(partial(self._fall_back, node, graph.functions[node.attrs["f"].name]))
+        if node.op not in _OUR_OWN and node.op not in graph.functions:
+            self._state.placement["host"].add(node.op)
+        if node.op in IF_OPS | CASE_OPS | WHILE_OPS or callee(node, graph):
+            functions = [self._function(function) for function in called_functions(node, graph)]
+            return function_kernel(node, functions, session.settings.max_iterations)
+        if node.op in TRANSFER_OPS:
+            return transfer_kernel(node, session.tpu)
+        if cluster:
+            return self._launch_ops.compile_kernel(node, cluster)
+        if node.op == "_XlaRun":
+            return self._launch_ops.run_kernel(node)
+        if kernel := {"Switch": SWITCH, "Merge": MERGE, "_XlaMerge": XLA_MERGE}.get(node.op):
+            return kernel
+        if resource_kernel := self._resource_kernel(node):
+            return resource_kernel
+        if free := self._free_op(node):
+            return Immediate(lambda inputs, at: (free(inputs), at))
+        dtypes = [body.dtype(ref) for ref in node.inputs]
+        compute = self._compute(node, dtypes)
+        if is_stateful(node.op) or DType.RESOURCE in dtypes:
+            theirs = self._state.tensorflow_kernels
+            is_ready = theirs.readiness(node) if theirs else None
+            return Blocking(partial(self._in_turn, compute, is_ready, node, str(node.origin)))
+        return Immediate(lambda inputs, at: self._timed(node, inputs, compute(inputs), at))
+
+    def _fall_back(self, node: Node, function: Function, inputs: Values, at: Moment) -> Task[Timed]:
+        """Scheduled on first use, so that its ops count as the host's only if they run there."""
+        self._state.placement["host"].add(node.op)
+        return self._checked(self._function(function)).run(inputs, at)
+
+    def _resource_kernel(self, node: Node) -> Kernel | None:
+        """A script's own staging areas and writers are TensorFlow's, so they stay on its kernels."""
+        if self._state.is_in_script:
+            return None
+        if node.op in STAGING_OPS:
+            return staging_kernel(node, self._state.resources)
+        if node.op in WRITER_OPS and not self._needs_tensorflows_writers():
+            return writer_kernel(node, self._state.resources)
+        return None
+
+    def _free_op(self, node: Node) -> Callable[[Values], Values] | None:
+        """Ops that do no work, so take no time."""
+        if node.op in _PASS_THROUGH:
+            return lambda inputs: inputs
+        if node.op in _NOTHING_TO_DO:
+            return lambda inputs: ()
+        if node.op in ("Const", "HostConst"):
+            return lambda inputs: [_constant(node)]
+        if node.op == "ConfigureDistributedTPU":
+            return lambda inputs: [np.array(serialized_topology(self._session.tpu), object)]
+        if node.op == "VarHandleOp":
+            return lambda inputs: [self._state.variables.lookup(node)]
+        if node.op == "_ProgramKey":
+            return lambda inputs: [program_key(self._session.machine.new_scope())]
+        return None
+
+    def _compute(self, node: Node, dtypes: Sequence[DType]) -> Callable[[Values], Values]:
+        variables = self._state.variables
+        if DType.VARIANT in (*dtypes, *node.dtypes):
+            # Any of TensorFlow's kernels may take a variant, so where it is installed it makes them all.
+            is_ours = node.op in lists.OPS and not extra.is_available()
+            return partial(lists.run_list_op, node) if is_ours else self._on_tensorflow(node, dtypes)
+        match node.op:
+            case "ReadVariableOp":
+                return lambda inputs: [variables.read(node, inputs[0])]
+            case "AssignVariableOp":
+                return lambda inputs: variables.assign(node, *inputs)
+            case "VarIsInitializedOp":
+                return lambda inputs: [np.asarray(inputs[0].mirror is not None)]
+            case "DestroyResourceOp":
+                return lambda inputs: variables.clear(inputs[0])
+            case "PrintV2" | "Print":
+                return partial(_print, node)
+            case "PyFunc" | "PyFuncStateless" if node.attrs["token"] in self._callbacks:
+                return partial(self._on_host, host_of(node), call_python, node)
+        if kernel := find_kernel(node.op, node.dtypes):
+            return partial(kernel, node)
+        if not can_evaluate(node.op):
+            return self._on_tensorflow(node, dtypes)
+        return partial(self._evaluate, node, cache(lambda: self._kernels().kernel(node, self._graph, dtypes)))
+
+    def _kernels(self) -> "Kernels":
+        from tpusim.tf.host.from_tensorflow.kernels import Kernels
+
+        session, state = self._session, self._state
+        state.tensorflow_kernels = state.tensorflow_kernels or Kernels(session.machine.heap, session.settings.seed)
+        return state.tensorflow_kernels
+
+    def _on_tensorflow(self, node: Node, dtypes: Sequence[DType]) -> Callable[[Values], Values]:
+        if problem := _cannot_run(node, self._state.is_in_script) or self._kernels().why_not(node, self._graph):
+            self._problems.append(f"{place_of(node)} {problem}")
+            return lambda inputs: ()
+        return self._kernels().kernel(node, self._graph, dtypes)
+
+    def _evaluate(self, node: Node, theirs: Callable[[], Callable[[Values], Values]], inputs: Values) -> Values:
+        variables = self._state.variables
+        arrays = [variables.value(value) if isinstance(value, Variable) else value for value in inputs]
+        try:
+            outputs, updates = self._evaluator.evaluate(node, arrays)
+        except NoBuiltInKernel:
+            if not extra.is_available():
+                raise
+            return theirs()(inputs)
+        except MemoryError:
+            raise RuntimeFault(f"{node.origin} needs more memory than this machine has.") from None
+        for position, value in updates.items():
+            variables.assign(node, inputs[position], value)
+        return outputs
+
+    def _in_turn(
+        self,
+        compute: Callable[[Values], Values],
+        is_ready: Callable[[Values], bool] | None,
+        node: Node,
+        place: str,
+        inputs: Values,
+        at: Moment,
+    ) -> Task[Timed]:
+        ready = partial(is_ready, inputs) if is_ready else None
+        outputs, at = yield Effect(at, partial(compute, inputs), place, _footprint(node.op, inputs), is_ready=ready)
+        return self._timed(node, inputs, outputs, at)
+
+    def _timed(self, node: Node, inputs: Values, outputs: Values, at: Moment) -> Timed:
+        nbytes = sum(value.nbytes for value in (*inputs, *outputs) if isinstance(value, np.ndarray))
+        ends_at = at.after(host_op_seconds(nbytes, self._session.tpu.chip))
+        if timeline := self._session.machine.ledger.timeline:
+            timeline.add_to_host(host_of(node), Span(Kind.HOST_OP, place_of(node), at.seconds, ends_at.seconds, nbytes))
+        return outputs, ends_at
+
+
+def _constant(node: Node) -> Array:
+    """One repeated value takes no memory until an op works on it."""
+    value: Array = node.attrs["value"]
+    if value.nbytes > MAX_TENSOR_BYTES:
+        raise too_large(node, ArrayType.of(value))
+    return value
+
+
+def _footprint(op: str, inputs: Values) -> Footprint:
+    """The order of printed lines, or of random draws, is no fault of a program."""
+    if any(isinstance(value, Variable) for value in inputs):
+        return variable_footprint(inputs, writes=op not in _READS_ONLY)
+    return Footprint() if op in ("Assert", "Print", "PrintV2") or "Random" in op else OPAQUE
+
+
+def _print(node: Node, inputs: Values) -> Values:
+    stream = sys.stdout if node.text("output_stream") == "stdout" else sys.stderr
+    print(printed_text(node, inputs), end="", file=stream, flush=True)
+    return inputs[: len(node.dtypes)]
+
+
+def _cannot_run(node: Node, is_in_script: bool) -> str | None:
+    """Why an op that has no kernel of ours cannot be given to TensorFlow either."""
+    if "PyFunc" in node.op and not is_in_script:
+        return "calls Python code that a graph file does not hold.\n  fix: run the script that made it."
+    if node.op == "Placeholder":
+        return "is inside a function, where it cannot be fed.\n  fix: make it an argument."
+    if not extra.is_available():
+        return f"runs on the host, and tpusim has no built-in kernel for it.\n  fix: {extra.INSTALL_EXTRA}."
+    return None

@@ -1,0 +1,122 @@
+"""Running a cluster on its cores."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from tpusim.channels.faults import CompileError, RuntimeFault
+from tpusim.devices.hlo.types import ArrayType
+from tpusim.devices.machine.mirrors import Mirror
+from tpusim.devices.machine.requests import Assignment, Effect, Launch, Moment, Task
+from tpusim.runtime.session import Session
+from tpusim.tf.graph.ir import Node
+from tpusim.tf.host.clusters import Cluster, ClusterCompiler, Compiled, describe
+from tpusim.tf.host.dataflow import Timed, Values
+from tpusim.tf.host.state import HostState
+from tpusim.tf.host.transfers import scope_of
+from tpusim.tf.host.variables import Variable, variable_footprint
+from tpusim.tf.lowering.function import Argument
+from tpusim.tf.lowering.values import UNINITIALISED
+from tpusim.tf.passes.embedding.tags import SPARSE_CORE
+
+
+class Launcher:
+    """A cluster reads all its variables before it starts, and writes them after it ends."""
+
+    def __init__(self, node: Node, cluster: Cluster, compiler: ClusterCompiler, session: Session) -> None:
+        self._node = node
+        self._cluster = cluster
+        self._compiler = compiler
+        self._session = session
+        self._is_sparse = SPARSE_CORE in cluster.function.attrs and session.tpu.chip.sparse_cores > 0
+
+    def run(self, inputs: Values, at: Moment) -> Task[Timed]:
+        cluster, machine = self._cluster, self._session.machine
+        scope = scope_of(inputs[0], self._node) if self._node.op == "_Execute" else machine.new_scope()
+        replicas = [[inputs[index] for index in indices] for indices in cluster.argument_inputs]
+        (compiled, assignments), _ = yield Effect(
+            at,
+            partial(self._prepare, replicas),
+            f"the start of {cluster.place}",
+            variable_footprint(inputs, writes=False),
+        )
+        mirrors, at = yield Launch(at, assignments, scope, cluster.place, self._is_sparse)
+        written = (values[i] for values, each in zip(replicas, compiled, strict=True) for i in each.lowered.updates)
+        gather = partial(self._gather, compiled, replicas, mirrors)
+        return (yield Effect(at, gather, f"the end of {cluster.place}", variable_footprint(written, writes=True)))
+
+    def arguments(self, values: Values) -> list[Argument]:
+        return [self._argument(index, value) for index, value in enumerate(values)]
+
+    def _prepare(self, replicas: Sequence[Values]) -> tuple[list[Compiled], list[Assignment]]:
+        signatures = list(map(self.arguments, replicas))
+        self._check_alike(signatures)
+        if self._node.op != "_XlaCompile":  # It counts its own, since they do not all end in a launch.
+            self._compiler.count_execution(self._cluster)
+        try:
+            compiled = self._compiler.compile_replicas(self._cluster, signatures)
+        except CompileError as error:
+            if not all(UNINITIALISED in finding.message for finding in error.findings):
+                raise
+            # The program is sound. On a TPU it is the read before the launch that fails.
+            empty = ", ".join(repr(each.name) for each in replicas[0] if isinstance(each, Variable) and not each.mirror)
+            raise RuntimeFault(
+                f"In {self._cluster.place}, a variable is read before it is set. These have no value: {empty}.\n"
+                "  fix: run their initialisers first (on the command line, --init NODE)."
+            ) from None
+        return compiled, list(self._assignments(compiled, replicas))
+
+    def _argument(self, index: int, value: Any) -> Argument:
+        is_constant = index in self._cluster.constants
+        if isinstance(value, Variable):
+            constant = self._session.state(HostState).variables.value(value) if is_constant else None
+            return Argument(value.mirror.type if value.mirror else None, True, constant)
+        return Argument(ArrayType.of(value), False, value if is_constant else None)
+
+    def _check_alike(self, signatures: Sequence[Sequence[Argument]]) -> None:
+        for replica, signature in enumerate(signatures):
+            for node, first, other in zip(self._cluster.function.arguments, signatures[0], signature, strict=True):
+                if first.type == other.type:
+                    continue
+                where = f"In {self._cluster.place}, '{node.name}' is {describe(first)} on replica 0"
+                if first.type is None or other.type is None:
+                    raise RuntimeFault(
+                        f"{where} and {describe(other)} on replica {replica}.\n  fix: initialise every copy."
+                    )
+                raise CompileError(
+                    f"{where} and {describe(other)} on replica {replica}, but replicas share one program.\n"
+                    "  fix: pad each replica's input to one shape."
+                )
+
+    def _assignments(self, programs: Sequence[Compiled], replicas: Sequence[Values]) -> Iterator[Assignment]:
+        cores = iter(self._cluster.cores)
+        for compiled, values in zip(programs, replicas, strict=True):
+            lowered = compiled.lowered
+            array_results = len(self._cluster.function.results) - len(lowered.resource_results)
+            passed = [values[index] for index in lowered.parameters]
+            passed = [value.mirror if isinstance(value, Variable) else value for value in passed]
+            for part, executable in zip(compiled.parts, compiled.executables, strict=True):
+                returned = frozenset(own for own, index in enumerate(part.results) if index < array_results)
+                kept = frozenset(range(len(part.results))) - returned
+                yield Assignment(next(cores), executable, [passed[index] for index in part.parameters], kept, returned)
+
+    def _gather(
+        self, programs: Sequence[Compiled], replicas: Sequence[Values], mirrors: Sequence[Sequence[Mirror]]
+    ) -> Values:
+        by_participant = iter(mirrors)
+        outputs = []
+        written: dict[Variable, Mirror] = {}
+        for compiled, values in zip(programs, replicas, strict=True):
+            lowered = compiled.lowered
+            by_index = {
+                i: m for part in compiled.parts for i, m in zip(part.results, next(by_participant), strict=True)
+            }
+            results = (by_index[index] for index in sorted(by_index))
+            for index in range(len(self._cluster.function.results)):
+                handle = lowered.resource_results.get(index)
+                outputs.append(next(results).value if handle is None else values[handle])
+            for index, mirror in zip(lowered.updates, results, strict=True):
+                # Of a variable that replicas share, the first one's value is kept.
+                values[index].mirror = written.setdefault(values[index], mirror)
+                values[index].mirror.adopt(mirror)
+        return outputs

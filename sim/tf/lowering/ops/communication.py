@@ -1,0 +1,205 @@
+"""Transfers to and from the host, feeds, and collectives."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tpusim.devices.builder import control as hlo
+from tpusim.devices.builder.arrays import move_axis, replaced
+from tpusim.devices.builder.ops import BuildError, Op
+from tpusim.devices.hlo.types import ArrayType, TupleType
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import Shape
+from tpusim.tf.lowering.rules import Call, Family, NotBuiltIn, axis_in, require
+from tpusim.tf.lowering.values import AlreadyReported, Failed, Symbol, describe
+
+# A transfer records its key even when an input has failed, so it sees failed values, and refuses strings itself.
+transfers = Family("Host transfers", on_host=False, forwards=True)
+collectives = Family("Feeds and collectives", on_host=False)
+
+COST_ESTIMATE = "cost_estimate_ns"
+NEEDS_STATIC_SHAPE = "a core can receive only a shape known at compile time"
+
+
+def _require_static(shape: Shape, what: str) -> None:
+    remedy = "Pad it to a fixed size, or state its shape with tf.ensure_shape"
+    require(shape.is_known, f"{what} has shape {shape}, and {NEEDS_STATIC_SHAPE}. {remedy}")
+
+
+def _static_types(dtypes: Sequence[DType], shapes: Sequence[Shape], source: str) -> list[ArrayType]:
+    require(len(shapes) == len(dtypes), f"it has {len(shapes)} shapes for {len(dtypes)} results. Give one for each")
+    for index, (dtype, shape) in enumerate(zip(dtypes, shapes, strict=True)):
+        require(
+            not dtype.numpy.hasobject,
+            f"result {index} from {source} is a {dtype}, which a TPU core cannot hold. Keep its users on the host",
+        )
+        _require_static(shape, f"result {index} from {source}")
+    return [ArrayType(dtype.numpy, shape.dims or ()) for dtype, shape in zip(dtypes, shapes, strict=True)]
+
+
+def _send(symbol: Symbol, key: str) -> None:
+    if isinstance(symbol, Op) and not symbol.dtype.hasobject:
+        hlo.send_to_host(symbol, key)
+    elif not isinstance(symbol, Failed):
+        raise BuildError(f"a TPU core cannot send {describe(symbol)} to the host. Make that value on the host")
+
+
+def _inferred_shapes(c: Call, function_name: str, key: str) -> Sequence[Shape]:
+    """Runs shape inference on the host's side of the exchange, whose receives get what the core has sent so far."""
+    from tpusim.tf.lowering.shapes import Known, infer_body  # Shape inference is itself built on these rules.
+
+    functions = c.program.graph.functions
+    require(function_name in functions, f"its shape_inference_graph '{function_name}' is not in the graph's library")
+    function = functions[function_name]
+    given = {}
+    for node in function.nodes:
+        if node.op.startswith("_XlaRecvAtHost") and (types := c.program.sent.get(node.text("key"))) is not None:
+            if None in types:
+                raise AlreadyReported
+            require(len(types) == len(node.dtypes), f"the host expects {len(node.dtypes)} tensors, not {len(types)}")
+            given[node.name] = [Known(Shape(type_.shape)) for type_ in types if type_]
+    sends = [node for node in function.nodes if node.op.startswith("_XlaSendFromHost")]
+    sends = [node for node in sends if node.text("key") == key] or sends
+    require(len(sends) == 1, f"its shape_inference_graph '{function_name}' must hold one _XlaSendFromHost")
+    known = infer_body(c.program.graph, function, given)
+    results = sends[0].inputs[: len(sends[0].attrs["Tinputs"])]
+    for ref in results:
+        _require_static(known[ref.node][ref.slot].shape, f"the host's result from {function.by_name[ref.node].origin}")
+    return [known[ref.node][ref.slot].shape for ref in results]
+
+
+def _module_shapes(c: Call) -> Sequence[Shape]:
+    """The same for the MLIR bridge's record of the host's side, a function of all that this exchange sends."""
+    from tpusim.tf.lowering.mlir_shapes import read_host_function
+    from tpusim.tf.lowering.shapes import Known, infer_body
+
+    function = read_host_function(c.node.text("host_mlir_module"))
+    if len(sent := [x for x in c.inputs if isinstance(x, Op)]) < len(c.inputs):
+        raise AlreadyReported
+    wanted = len(function.arguments)
+    require(wanted == len(sent), f"its host_mlir_module takes {wanted} tensors, but it sends {len(sent)}")
+    given = {node.name: [Known(Shape(x.shape), c.known(x))] for node, x in zip(function.arguments, sent, strict=True)}
+    known = infer_body(c.program.graph, function, given)
+    return [known[ref.node][ref.slot].shape for ref in function.results]
+
+
+def _result_shapes(c: Call, key: str) -> Sequence[Shape]:
+    if not c.node.dtypes:
+        return ()
+    if (reference := c.get("shape_inference_graph")) and reference.name:
+        return _inferred_shapes(c, reference.name, key)
+    shapes: Sequence[Shape] = c.get("shapes") or c.get("_output_shapes") or [Shape()] * len(c.node.dtypes)
+    if c.get("host_mlir_module") and not all(shape.is_known for shape in shapes):
+        return _module_shapes(c)
+    return shapes
+
+
+@transfers("XlaHostCompute", "_XlaHostComputeMlir")
+def host_compute(c: Call, *inputs: Symbol) -> list[Op]:
+    send_key, recv_key = (c.node.text(attr) or c.node.text("key") for attr in ("send_key", "recv_key"))
+    c.program.sent[send_key] = [ArrayType(x.dtype, x.shape) if isinstance(x, Op) else None for x in inputs]
+    c.program.place_on(c.get("tpu_core", 0))
+    for index, symbol in enumerate(inputs):
+        _send(symbol, f"{send_key}_dtoh_{index}")
+    types = _static_types(c.node.dtypes, _result_shapes(c, recv_key), "the host")
+    cost: Mapping[str, str] = {COST_ESTIMATE: str(c[COST_ESTIMATE])} if COST_ESTIMATE in c.node.attrs else {}
+    return [hlo.receive_from_host(c.builder, type_, f"{recv_key}_htod_{i}", cost) for i, type_ in enumerate(types)]
+
+
+def _single_key(c: Call, suffix: str) -> str:
+    """A GraphDef spells these keys with their suffix, and MLIR without."""
+    c.program.place_on(c.builder.logical_core or 0)
+    key = c.node.text("key")
+    return key if key.rstrip("0123456789").endswith(suffix) else f"{key}{suffix}0"
+
+
+@transfers("XlaSendToHost")
+def send_to_host(c: Call, x: Symbol) -> None:
+    key = _single_key(c, "_dtoh_")
+    c.program.sent[key.removesuffix("_dtoh_0")] = [ArrayType(x.dtype, x.shape) if isinstance(x, Op) else None]
+    _send(x, key)
+
+
+@transfers("XlaRecvFromHost")
+def receive_from_host(c: Call) -> Op:
+    (type_,) = _static_types(c.node.dtypes, [c["shape"]], "the host")
+    return hlo.receive_from_host(c.builder, type_, _single_key(c, "_htod_"), {})
+
+
+@collectives("InfeedDequeue", "InfeedDequeueTuple")
+def infeed(c: Call) -> list[Op]:
+    c.program.place_on(c.builder.logical_core or 0)
+    if c.node.op == "InfeedDequeue":
+        return [hlo.infeed(c.builder, *_static_types(c.node.dtypes, [c["shape"]], "the infeed"))]
+    types = _static_types(c.node.dtypes, c["shapes"], "the infeed")
+    entry = hlo.infeed(c.builder, TupleType(tuple(types)))
+    return [entry.element(index) for index in range(len(types))]
+
+
+@collectives("OutfeedEnqueue", "OutfeedEnqueueTuple")
+def outfeed(c: Call, *inputs: Op) -> None:
+    c.program.place_on(c.builder.logical_core or 0)
+    hlo.outfeed(inputs[0] if c.node.op == "OutfeedEnqueue" else c.builder.pack(inputs))
+
+
+def _replica_table(c: Call, table: Op, name: str) -> hlo.Groups:
+    require(table.rank == 2, f"{name} must be a matrix of replica ids, not {table.type}")
+    rows = tuple(map(tuple, c.constant(table).tolist()))
+    count = c.program.num_replicas
+    for replica in (replica for row in rows for replica in row):
+        require(0 <= replica < count, f"{name} names replica {replica}, but the ids run from 0 to {count - 1}")
+    return rows
+
+
+def _groups(c: Call, assignment: Op) -> hlo.Groups:
+    everyone = tuple(range(c.program.num_replicas))
+    groups = _replica_table(c, assignment, "group_assignment") if assignment.size else (everyone,)
+    require(
+        tuple(sorted(replica for group in groups for replica in group)) == everyone,
+        f"group_assignment {[list(group) for group in groups]} must name each of the {len(everyone)} replicas once",
+    )
+    return groups
+
+
+@collectives("CrossReplicaSum")
+def cross_replica_sum(c: Call, x: Op, assignment: Op) -> Op:
+    return hlo.all_reduce(x, "add", _groups(c, assignment))
+
+
+@collectives("XlaAllReduce")
+def all_reduce(c: Call, x: Op, assignment: Op) -> Op:
+    if c.node.text("mode") != "CrossReplica" and c.program.num_cores_per_replica > 1:
+        raise NotBuiltIn("a reduction across partitions")
+    groups, kind = _groups(c, assignment), c.node.text("reduce_op")
+    total = hlo.all_reduce(x, {"Min": "minimum", "Max": "maximum", "Mul": "multiply"}.get(kind, "add"), groups)
+    return total / len(groups[0]) if kind == "Mean" else total
+
+
+@collectives("AllToAll")
+def all_to_all(c: Call, x: Op, assignment: Op) -> Op:
+    groups, count = _groups(c, assignment), c["split_count"]
+    split, concat = axis_in(c["split_dimension"], x.rank), axis_in(c["concat_dimension"], x.rank)
+    require(count == len(groups[0]), f"split_count is {count}, but it must be the size of a group, {len(groups[0])}")
+    require(x.shape[split] % count == 0, f"axis {split} of {x.type} does not divide into {count} blocks")
+    blocks = move_axis(x.reshape(replaced(x.shape, split, count, x.shape[split] // count)), split, 0)
+    block = blocks.shape[1:]
+    return move_axis(hlo.all_to_all(blocks, 0, groups), 0, concat).reshape(
+        replaced(block, concat, count * block[concat])
+    )
+
+
+@collectives("CollectivePermute")
+def collective_permute(c: Call, x: Op, table: Op) -> Op:
+    pairs = _replica_table(c, table, "source_target_pairs")
+    require(table.shape[1] == 2, f"source_target_pairs must have two columns, not {table.shape[1]}")
+    for column, role in enumerate(("source", "target")):
+        require(
+            len({pair[column] for pair in pairs}) == len(pairs),
+            f"source_target_pairs {[list(pair) for pair in pairs]} may name a replica as a {role} only once",
+        )
+    return hlo.collective_permute(x, pairs)
+
+
+@collectives("XlaReplicaId")
+def replica_id(c: Call) -> Op:
+    return c.builder.emit("replica-id", hlo.U32).astype(np.int32)

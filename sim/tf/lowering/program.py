@@ -1,0 +1,200 @@
+"""Lowers functions node by node, and gathers every error on the way."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tpusim.devices.builder.constants import fold_scalar
+from tpusim.devices.builder.ops import Builder, BuildError, Op
+from tpusim.devices.hlo.types import Array, ArrayType
+from tpusim.tf import extra
+from tpusim.tf.graph import ops as signatures
+from tpusim.tf.graph.calls import callee, has_state
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import Function, Graph, Node
+from tpusim.tf.graph.vocabulary import STAND_IN
+from tpusim.tf.graph.vocabulary import logical_core as logical_core_of
+from tpusim.tf.lowering.ops import CALL_RULE, LIST_ARITHMETIC, RULES
+from tpusim.tf.lowering.ops.slicing import BOUNDED_SLICES
+from tpusim.tf.lowering.rules import Call, Check, NotBuiltIn, NotConstant, Rule, require
+from tpusim.tf.lowering.values import AlreadyReported, Deferred, Failed, Symbol, TensorList, Variable
+
+_TO_THE_HOST = "Move it to the host with outside compilation, or turn on soft device placement"
+
+
+@dataclass
+class HostInputs:
+    """The inputs of one op on the host, and what its rule asked for beyond their types."""
+
+    values: dict[Op, tuple[int, Array]] = field(default_factory=dict)  # By parameter: input position and value.
+    asked: set[int] = field(default_factory=set)
+    checks: list[Check] = field(default_factory=list)
+    draws: list[tuple[str, Op]] = field(default_factory=list)  # Further parameters, each with a distribution.
+
+    def ask(self, parameter: Op) -> Array:
+        position, value = self.values[parameter]
+        self.asked.add(position)
+        return value
+
+
+@dataclass
+class Lowering:
+    """The state of one lowering."""
+
+    graph: Graph
+    builder: Builder
+    num_replicas: int = 1
+    num_cores_per_replica: int = 1
+    host: HostInputs | None = None
+    errors: list[str] = field(default_factory=list)
+    sent: dict[str, Sequence[ArrayType | None]] = field(default_factory=dict)  # What went to the host, by key.
+    _callers: list[Function] = field(default_factory=list)
+
+    def call(self, function: Function, arguments: Sequence[Symbol]) -> list[Symbol]:
+        """Inlines a function whose results must have static shapes."""
+        return [self._result(function, symbol) for symbol in self.inline(function, arguments)]
+
+    def inline(self, function: Function, arguments: Sequence[Symbol]) -> list[Symbol]:
+        """Lowers a function into the builder's current scope."""
+        wanted = len(function.arguments)
+        require(len(arguments) == wanted, f"'{function.name}' takes {wanted} arguments, not {len(arguments)}")
+        require(function not in self._callers, f"'{function.name}' calls itself. Write recursion as a loop")
+        outputs = {node.name: [argument] for node, argument in zip(function.arguments, arguments, strict=True)}
+        origin, logical_core = self.builder.origin, self.builder.logical_core
+        self._callers.append(function)
+        for node in self.live_nodes(function):
+            outputs[node.name] = self._lower_or_report(node, outputs)
+            self.builder.origin, self.builder.logical_core = origin, logical_core
+        self._callers.pop()
+        return [outputs[ref.node][ref.slot] for ref in function.results]
+
+    def _result(self, function: Function, symbol: Symbol) -> Symbol:
+        if not isinstance(symbol, Deferred):
+            return symbol
+        origin = self.builder.origin
+        try:
+            return self._settled(symbol.node, symbol)
+        except BuildError as error:
+            self.errors.append(f"The result of '{function.name}' from {symbol.node.origin}: {error}.")
+            return Failed()
+        finally:
+            self.builder.origin = origin
+
+    def live_nodes(self, function: Function) -> list[Node]:
+        """The nodes that a result or an effect needs. XLA drops an Assert, and with it the work behind its message."""
+        needed = {ref.node for ref in function.results}
+        live = []
+        for node in reversed(function.nodes):
+            if node.op not in ("_Arg", "Assert") and (node.name in needed or has_state(node, self.graph)):
+                needed.update(ref.node for ref in node.inputs)
+                live.append(node)
+        return live[::-1]
+
+    def place_on(self, logical_core: int) -> None:
+        count = self.num_cores_per_replica
+        require(
+            0 <= logical_core < count,
+            f"it names logical core {logical_core}, but a replica has {count} core{'s' * (count != 1)}. "
+            "Name a core that exists, or raise num_cores_per_replica",
+        )
+        self.builder.logical_core = logical_core if count > 1 else None
+
+    def apply(self, rule: Rule, node: Node, inputs: Sequence[Symbol]) -> list[Symbol]:
+        """The outputs of one node. Raises BuildError."""
+        self.builder.origin = node.origin
+        if not rule.family.forwards:
+            if any(isinstance(symbol, Failed) for symbol in inputs):
+                raise AlreadyReported
+            if not rule.family.lists and any(isinstance(symbol, TensorList) for symbol in inputs):
+                if node.op not in LIST_ARITHMETIC:
+                    raise NotBuiltIn("a tensor list as its input")
+                rule = LIST_ARITHMETIC[node.op]
+        results = rule.lower(Call(self, node, inputs), *inputs)
+        outputs = list(results) if isinstance(results, Sequence) else [] if results is None else [results]
+        require(len(outputs) == len(node.dtypes), f"it gives {len(outputs)} results but declares {len(node.dtypes)}")
+        return outputs
+
+    def _lower_or_report(self, node: Node, outputs: Mapping[str, Sequence[Symbol]]) -> list[Symbol]:
+        inputs = [outputs[ref.node][ref.slot] for ref in node.inputs]
+        try:
+            if (chosen := logical_core_of(node)) is not None:
+                self.place_on(chosen)
+            self._check_tokens(node)
+            results = self._lower(node, inputs)
+            return results if self.builder.scope is self.builder.entry else list(map(self.simplified, results))
+        except NotBuiltIn as error:
+            lack = f"a TPU supports {error}, but tpusim has no built-in lowering"
+            self.errors.append(f"{node.origin}: {lack}.\n  fix: {extra.INSTALL_EXTRA}.")
+        except BuildError as error:
+            self.errors.append(f"{node.origin}: {error}.")
+        except AlreadyReported:
+            pass
+        for symbol in inputs:
+            if isinstance(symbol, Variable) and symbol.value is None:
+                symbol.value = Failed()
+        return [Failed()] * len(node.dtypes)
+
+    def _check_tokens(self, node: Node) -> None:
+        """Inlining renames a node, so its token also goes by the original name."""
+        for token in node.attrs.get("_xla_token_input_nodes", ()):
+            name, function = token.decode(errors="replace"), self._callers[-1]
+            makers = (each for each in function.nodes if each.text("_xla_original_oc_node_name") == name)
+            require(
+                name == "_xla_token_arg_node" or name in function.by_name or any(makers),
+                f"its _xla_token_input_nodes names '{name}', which is no node of '{function.name}'. "
+                "Name an earlier transfer, or _xla_token_arg_node",
+            )
+
+    def _lower(self, node: Node, inputs: Sequence[Symbol]) -> list[Symbol]:
+        if STAND_IN in node.attrs:
+            return [Variable(node.name, None)]
+        try:
+            rule = self._find_rule(node, inputs)
+            if callee(node, self.graph):
+                return self.apply(rule, node, inputs)
+            if not (any(isinstance(symbol, Deferred) for symbol in inputs) and self._is_plain(node)):
+                return self.apply(rule, node, [self._settled(node, symbol) for symbol in inputs])
+        except NotBuiltIn:
+            if not extra.is_available():
+                raise
+        except NotConstant:
+            if node.op not in BOUNDED_SLICES:
+                raise
+            if not extra.is_available():
+                raise NotBuiltIn("a slice whose size is known only at run time") from None
+        from tpusim.tf.lowering.from_tensorflow.rules import lower
+
+        self.builder.origin = node.origin
+        return lower(Call(self, node, inputs if self._is_plain(node) else [self._settled(node, x) for x in inputs]))
+
+    def _is_plain(self, node: Node) -> bool:
+        """Whether the op is a pure function of arrays."""
+        rule = CALL_RULE if node.op in self.graph.functions else RULES.get(node.op)
+        return not signatures.is_stateful(node.op) and (rule is None or rule.family.on_host)
+
+    def _settled(self, user: Node, symbol: Symbol) -> Symbol:
+        if not isinstance(symbol, Deferred):
+            return symbol
+        from tpusim.tf.lowering.from_tensorflow.rules import settle
+
+        self.builder.origin = symbol.node.origin
+        return settle(Call(self, user, ()), symbol)
+
+    def simplified(self, symbol: Symbol) -> Symbol:
+        """A constant integer as a literal, which is how the start, step and bound of a loop are recognised."""
+        if isinstance(symbol, Op) and symbol.opcode != "constant" and symbol.dtype.kind in "biu":
+            value = fold_scalar(symbol)
+            return symbol if value is None else self.builder.constant(value)
+        return symbol
+
+    def _find_rule(self, node: Node, inputs: Sequence[Symbol]) -> Rule:
+        rule = CALL_RULE if node.op in self.graph.functions else RULES.get(node.op)
+        if rule and (rule.family.forwards or node.op == "Const"):
+            return rule
+        if DType.STRING in node.dtypes or any(isinstance(x, Op) and x.dtype.hasobject for x in inputs):
+            if rule and any(isinstance(symbol, Failed) for symbol in inputs):
+                raise AlreadyReported
+            raise BuildError(f"it works on strings, which a TPU core cannot hold. {_TO_THE_HOST}")
+        if rule is None:
+            require(signatures.compiles_for_tpu(node.op), f"{node.op} has no TPU kernel. {_TO_THE_HOST}")
+            raise NotBuiltIn(node.op)
+        return rule

@@ -1,0 +1,1 @@
+"""Choosing which ordinary graph nodes are compiled, and on which core. See docs/clustering.md."""

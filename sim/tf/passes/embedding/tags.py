@@ -1,0 +1,51 @@
+"""The attributes by which a graph asks for embedding work, and the parts that a step is split into."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from tpusim.channels.faults import CompileError
+from tpusim.tf.graph.calls import reachable_functions
+from tpusim.tf.graph.ir import Function, Graph, Node
+from tpusim.tf.graph.verify import describe
+from tpusim.tf.passes.clusters import bodies
+
+TAG = "_embedding_pipelining"
+SEQUENTIAL = "_sequential"
+# Ours. On a cluster's function: it is SparseCore work.
+SPARSE_CORE = "_runs_on_sparse_core"
+
+
+class Part(StrEnum):
+    """In the order in which one step runs them."""
+
+    NON_TPU = "non_tpu"
+    FORWARD = "sc_forward"
+    CORE = "core_tpu"
+    BACKWARD = "sc_backward"
+
+
+_PARTS = {"forward": Part.FORWARD, "backward": Part.BACKWARD}
+
+
+def tagged_part(node: Node) -> Part | None:
+    return _PARTS.get(node.text(TAG).removesuffix(SEQUENTIAL))
+
+
+def tagged_nodes(graph: Graph) -> list[Node]:
+    nodes = [node for body in bodies(graph) for node in body.nodes if TAG in node.attrs]
+    if unknown := [node for node in nodes if not isinstance(node.attrs[TAG], bytes) or not tagged_part(node)]:
+        raise CompileError(
+            *(
+                f"{describe(node)} has an unknown {TAG} tag, {node.attrs[TAG]!r}. "
+                f"Write 'forward' or 'backward', with '{SEQUENTIAL}' after it to keep the steps apart."
+                for node in unknown
+            )
+        )
+    return nodes
+
+
+def first_tagged(functions: Iterable[Function], graph: Graph) -> Node | None:
+    """In these functions, or in any that they run."""
+    nodes = [node for function in functions for node in function.nodes]
+    nodes += [node for function in reachable_functions(nodes, graph) for node in function.nodes]
+    return next((node for node in nodes if TAG in node.attrs), None)

@@ -1,0 +1,100 @@
+"""Host code as the MLIR bridge leaves it: written once for all replicas, with placeholders for the key and the core."""
+
+from tpusim.channels.faults import CompileError
+from tpusim.tf.graph.calls import reachable_functions
+from tpusim.tf.graph.ir import Body, Function, Graph, Node
+from tpusim.tf.graph.ops import make_node
+from tpusim.tf.graph.order import ancestors
+from tpusim.tf.graph.verify import describe
+from tpusim.tf.graph.vocabulary import CLUSTER, ORDINAL_PLACEHOLDER, SEQUENCER, TRANSFER_CORE
+from tpusim.tf.passes.clusters import Cluster, bodies, clusters_in, map_bodies
+from tpusim.tf.passes.edit import Library, Names, Rewiring, with_attrs
+from tpusim.tf.passes.rewrite import key_placeholders
+
+_KEY_PLACEHOLDER = "_XlaCompileMlirPlaceholderProgramKey"
+_MAP = "_xla_map_outside_compilation"
+
+
+def adopt_host_code(graph: Graph) -> Graph:
+    """Tie that code to its cluster, which then waits for it, and mark it to be copied for each replica."""
+    if problems := [problem for body in bodies(graph) for problem in _refusals(body, graph)]:
+        raise CompileError(*problems)
+    has_placeholders = any(n.op in (_KEY_PLACEHOLDER, ORDINAL_PLACEHOLDER) for b in bodies(graph) for n in b.nodes)
+    return map_bodies(graph, _adopt) if has_placeholders else graph
+
+
+def _refusals(body: Body, graph: Graph) -> list[str]:
+    problems = [
+        f"{describe(node)} holds a program that the bridge has already serialized for a TPU's runtime, which tpusim "
+        "does not read. Run the graph as it was before the bridge."
+        for node in body.nodes
+        if node.op == "_TPUCompileMlir"
+    ]
+    for cluster in clusters_in(body, graph):
+        if (cores := cluster.node.attrs["num_cores_per_replica"]) > 1:
+            functions = (cluster.function, *reachable_functions(cluster.function.nodes, graph))
+            mapped = [
+                n for f in functions for n in f.nodes if n.attrs.get(_MAP) or n.attrs.get("manual_sharding") is True
+            ]
+            problems += [
+                f"{describe(node)} is map outside compilation, which gives the host each of {cores} cores' shards in "
+                "turn. tpusim does not model manual sharding. Use tf.compat.v1.tpu.outside_compilation on the whole "
+                "tensor."
+                for node in mapped[:1]
+            ]
+    return problems
+
+
+def _downstream(body: Body, root: str) -> list[Node]:
+    found = {root: body.by_name[root]}
+    for node in body.nodes:
+        if any(ref.node in found for ref in node.inputs):
+            found[node.name] = node
+    return list(found.values())
+
+
+def _adopt(body: Body, library: Library) -> Body:
+    if not any(node.op in (_KEY_PLACEHOLDER, ORDINAL_PLACEHOLDER) for node in body.nodes):
+        return body
+    clusters = {cluster.name: cluster for cluster in clusters_in(body, library.graph)}
+    keys = key_placeholders(body, list(clusters.values()), library.graph) if clusters else {}
+    nodes, names = dict(body.by_name), Names(body.by_name)
+    for node in body.nodes:
+        if node.op == ORDINAL_PLACEHOLDER:
+            users = _downstream(body, node.name)
+            owners = {keys[name] for name in ancestors(body.by_name, (user.name for user in users)) if name in keys}
+            cluster = _checked(node, users, body, [clusters[name] for name in owners])
+            for user in users:
+                nodes[user.name] = with_attrs(
+                    user, {CLUSTER: cluster.name.encode(), TRANSFER_CORE: node.attrs["logical_core"]}
+                )
+    for key, cluster_name in keys.items():
+        if body.by_name[key].op == _KEY_PLACEHOLDER:
+            # What also needs the cluster's results comes after it in any case.
+            later = {node.name for node in _downstream(body, cluster_name)}
+            waits = [node.name for node in _downstream(body, key) if node.name not in later]
+            name = names.fresh(f"{cluster_name}_sequencer")
+            nodes[name] = make_node(name, "NoOp", attrs={SEQUENCER: cluster_name.encode()}, control=waits)
+    return Rewiring().finish(body, nodes.values())
+
+
+def _checked(placeholder: Node, users: list[Node], body: Body, owners: list[Cluster]) -> Cluster:
+    if len(owners) != 1:
+        raise CompileError(
+            f"{describe(placeholder)} is used with the program keys of {len(owners)} clusters. Put it in the function "
+            "that holds its cluster, and use it with that cluster's key alone."
+        )
+    (cluster,), core = owners, placeholder.attrs["logical_core"]
+    if not 0 <= core < (cores := cluster.node.attrs["num_cores_per_replica"]):
+        raise CompileError(
+            f"{describe(placeholder)} names logical core {core}, but a replica of cluster '{cluster.name}' has "
+            f"{cores}. Name a core that exists."
+        )
+    returned = {ref.node for ref in body.results} if isinstance(body, Function) and cluster.replicas > 1 else set()
+    for user in users:
+        if user.op == "_TPUReplicate" or user.name in returned:
+            raise CompileError(
+                f"{describe(user)} takes a value out of the host code that runs once for each replica of cluster "
+                f"'{cluster.name}'. Send the value to the core, and return it from the cluster."
+            )
+    return cluster

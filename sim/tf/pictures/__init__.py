@@ -1,0 +1,1 @@
+"""A picture of a graph's split between host and cores."""

@@ -1,0 +1,177 @@
+"""Running a graph step by step, as a TensorFlow session does."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tpusim.channels.faults import CompileError, Deadlock, InputError, RuntimeFault
+from tpusim.devices.hlo.types import Array
+from tpusim.runtime.session import Session
+from tpusim.tf import extra
+from tpusim.tf.dumping import GraphDumper
+from tpusim.tf.graph.ir import Graph, Node, Ref
+from tpusim.tf.graph.vocabulary import CORE_ONLY
+from tpusim.tf.host.ahead_of_time import Surveyor, compile_ahead, names_a_large_shape
+from tpusim.tf.host.dataflow import DEAD, Schedule, Values, needed_nodes
+from tpusim.tf.host.idle_senders import idle_senders
+from tpusim.tf.host.interpreter import Callbacks, Interpreter
+from tpusim.tf.host.soft_placement_cost import soft_placement_costs
+from tpusim.tf.lowering.ops.communication import NEEDS_STATIC_SHAPE
+from tpusim.tf.passes.approximations import approximations
+from tpusim.tf.passes.clustering.pipeline import Step, cluster_step, place_step
+from tpusim.tf.passes.pipeline import split_graph
+from tpusim.tf.passes.portability import host_ops_in_cases, moved_shapes
+from tpusim.tf.passes.soften import AUTOMATIC_HOST_COMPUTE, allow_soft_placement
+
+_SHOWN_MAX = 8
+
+
+def _check_portability(split: Graph, session: Session) -> None:
+    if refusals := list(host_ops_in_cases(split)):
+        raise CompileError(*refusals)
+    for finding in moved_shapes(split):
+        session.machine.ledger.note(finding)
+
+
+class GraphRunner:
+    """A graph after the passes, in a session."""
+
+    def __init__(
+        self, session: Session, graph: Graph, callbacks: Callbacks | None = None, *, auto_cluster: bool = False
+    ) -> None:
+        """Only a scenario has `callbacks`. It never meets TensorFlow's bridges, so their limits do not bind it."""
+        self._dumper = dumper = session.state(GraphDumper)
+        dumper.write_graph("input", graph)
+        self._session = session
+        self._auto_cluster = auto_cluster
+        self._refusal: CompileError | None = None
+        split = partial(
+            split_graph, tpu=session.tpu, keys=session.settings.keys, xla_flags=os.getenv("TF_XLA_FLAGS", "")
+        )
+        try:
+            self._graph = split(graph, observe=dumper.write_graph)
+        except CompileError as refusal:
+            # It will not run. Moving its unsupported ops aside lets lowering find the rest of its errors.
+            self._refusal = refusal
+            try:
+                self._graph = split(allow_soft_placement(graph))
+            except CompileError:
+                raise refusal from None
+        if not self._refusal:
+            dumper.write_split(self._graph)
+            if callbacks is None:
+                _check_portability(self._graph, session)
+        for finding in approximations(graph, session.tpu):
+            session.machine.ledger.note(finding)
+        self._graph = session.harness.host_side(self._graph)
+        self._interpreter = Interpreter(self._graph, session, callbacks or {})
+        self._schedules: dict[tuple[object, ...], Schedule] = {}
+
+    def prepare(self, feeds: Mapping[Ref, Array], fetches: Sequence[Ref], targets: Sequence[str]) -> Schedule:
+        key = tuple(feeds), tuple(fetches), tuple(targets)
+        if key not in self._schedules:
+            nodes = self._needed(feeds, fetches, targets)
+            if unfed := [f"'{n.name}' ({n.dtypes[0]}{n.attrs['shape']})" for n in nodes if n.op == "Placeholder"]:
+                raise InputError(f"No value was given for {', '.join(unfed[:_SHOWN_MAX])}. Pass it with the inputs.")
+            with self._all_compile_errors(feeds, fetches, targets):
+                step = self._clustered(nodes, list(feeds), fetches)
+                interpreter = self._interpreter.for_step(step.graph)
+                self._schedules[key] = interpreter.schedule(step.nodes, step.feeds, step.fetches)
+        return self._schedules[key]
+
+    def step(self, feeds: Mapping[Ref, Array], fetches: Sequence[Ref], targets: Sequence[str]) -> list[Array]:
+        return [np.array(value) for value in self.evaluate(feeds, fetches, targets)]
+
+    def evaluate(self, feeds: Mapping[Ref, Any], fetches: Sequence[Ref], targets: Sequence[str]) -> Values:
+        """One step on the host's own values: handles may be fed and fetched, and arrays are not copied."""
+        schedule = self.prepare(feeds, fetches, targets)
+        machine = self._session.machine
+        with self._all_compile_errors(feeds, fetches, targets):
+            try:
+                values, ended = self._session.run(schedule.run(list(feeds.values()), machine.now))
+            except Deadlock as hang:
+                notes = idle_senders(self._graph, self._needed(feeds, fetches, targets), machine.waits)
+                raise Deadlock("\n  note: ".join([str(hang), *notes])) from None
+        machine.pass_time(ended.seconds)
+        for ref, value in zip(fetches, values, strict=True):
+            if value is DEAD:
+                raise RuntimeFault(f"'{ref}' has no value, because it is on the untaken side of a Switch.")
+        return values
+
+    def compile(
+        self,
+        feeds: Mapping[Ref, Array],
+        fetches: Sequence[Ref],
+        targets: Sequence[str],
+        surveyor: Surveyor = compile_ahead,
+    ) -> None:
+        """Compile every cluster without running anything. An input that is not fed has its declared shape."""
+        nodes = self._needed(feeds, fetches, targets)
+        with self._all_compile_errors(feeds, fetches, targets):
+            step = self._clustered(nodes, list(feeds), fetches)
+            interpreter = self._interpreter.for_step(step.graph)
+            unfed = [Ref(node.name) for node in step.nodes if node.op == "Placeholder"]
+            interpreter.schedule([node for node in step.nodes if node.op != "Placeholder"], [*step.feeds, *unfed], ())
+        given = dict(zip(step.feeds, feeds.values(), strict=True))
+        survey = surveyor(step.graph, step.nodes, given, interpreter.compiler)
+        for finding in survey.unchecked:
+            self._session.machine.ledger.note(finding)
+        if survey.errors:
+            raise CompileError(*dict.fromkeys(survey.errors))
+        for cluster, compiled in survey.compiled:
+            for executable in compiled.executables:
+                self._session.inspect(executable, cluster.place)
+
+    def _clustered(self, nodes: Sequence[Node], feeds: Sequence[Ref], fetches: Sequence[Ref]) -> Step:
+        if strays := [node for node in nodes if node.op in CORE_ONLY]:
+            problem = "runs only on a TPU core, and is in no cluster.\n  fix: call it inside a replicated step."
+            raise CompileError(*(f"{node.origin} {problem}" for node in strays))
+        session, step = self._session, Step(self._graph, nodes, feeds, fetches)
+        placed = place_step(step, session.tpu, observe=self._dumper.write_graph)
+        clustered = cluster_step(
+            placed, auto=self._auto_cluster, observe=self._dumper.write_graph, note=session.machine.ledger.note
+        )
+        if clustered is not step:
+            self._dumper.write_split(clustered.graph)
+        return clustered
+
+    def check_memory(self, feeds: Mapping[Ref, Array], fetches: Sequence[Ref], targets: Sequence[str]) -> None:
+        """Where the host would make huge arguments, find out first whether the cores could hold them."""
+        if any(map(names_a_large_shape, self._graph.nodes)):
+            nodes = self._needed(feeds, fetches, targets)
+            for cluster, compiled in compile_ahead(self._graph, nodes, feeds, self._interpreter.compiler).compiled:
+                for executable in compiled.executables:
+                    self._session.inspect(executable, cluster.place)
+
+    def _needed(self, feeds: Mapping[Ref, Array], fetches: Sequence[Ref], targets: Sequence[str]) -> list[Node]:
+        roots = [*(ref.node for ref in fetches if ref not in feeds), *targets]
+        for name in (*roots, *(ref.node for ref in feeds)):
+            if name not in self._graph.by_name:
+                raise InputError(f"'{name}' only marks a TPU cluster, so it cannot be fed or fetched.")
+        return needed_nodes(self._graph, roots, list(feeds))
+
+    @contextmanager
+    def _all_compile_errors(
+        self, feeds: Mapping[Ref, Array], fetches: Sequence[Ref], targets: Sequence[str]
+    ) -> Iterator[None]:
+        """A run stops at the first cluster that fails. The user should hear of the others too."""
+        try:
+            if self._refusal:
+                raise self._refusal
+            yield
+        except CompileError as first:
+            arrays = {ref: value for ref, value in feeds.items() if isinstance(value, np.ndarray)}
+            survey = compile_ahead(
+                self._graph, self._needed(arrays, fetches, targets), arrays, self._interpreter.compiler
+            )
+            for finding in soft_placement_costs(self._graph, survey, self._session.tpu.chip) if self._refusal else ():
+                self._session.machine.ledger.note(finding)
+            # Neither the exchanges that we added, nor the shape of a host op that we lack, is the user's mistake.
+            noise = [AUTOMATIC_HOST_COMPUTE] if self._refusal else []
+            noise += [NEEDS_STATIC_SHAPE] if extra.INSTALL_EXTRA in str(first) else []
+            others = (error for error in survey.errors if not any(text in error.message for text in noise))
+            raise CompileError(*dict.fromkeys((*first.findings, *others))) from None

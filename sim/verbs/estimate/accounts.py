@@ -1,0 +1,177 @@
+"""Turning counted launches into a report: totals, traffic, and what had to be assumed."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields, replace
+
+from tpusim.channels.faults import Fault
+from tpusim.channels.findings import Finding
+from tpusim.channels.keys import Direction, tensor_key, transfer_key
+from tpusim.devices.compiler.planner import channel_key
+from tpusim.devices.cost.memory import check_fits, format_bytes
+from tpusim.devices.cost.network import host_transfer_seconds
+from tpusim.devices.cost.time_by_place import Kind, Spent, combined
+from tpusim.devices.hardware.chips import Chip
+from tpusim.report.advice import advise
+from tpusim.report.estimate import Assumption, Estimate, LiveBuffers, ProgramEstimate
+from tpusim.report.report import ChannelTraffic, Report, with_fault
+from tpusim.verbs.estimate.priced import Assumed, Launches, Priced
+
+_PLACES_MAX = 5
+_LEANING_SHARE_MIN = 0.05
+# The figures of a chip that decide a time, by what bounds it.
+_FIGURES: Mapping[str, tuple[str, ...]] = {
+    "matrix": ("matrix_flops", "matrix_efficiency"),
+    "vector": ("clock_hertz", "vector_slots"),
+    "memory": ("hbm_bytes_per_second", "hbm_efficiency", "resident_bytes_per_second"),
+    "latency": ("kernel_seconds", "clock_hertz"),
+    "launch": ("launch_seconds",),
+    "network": (
+        *("link_bytes_per_second", "link_efficiency", "hop_seconds", "collective_start_seconds"),
+        *("wrap_multiple", "overlapped_collectives"),
+    ),
+    "host": ("host_link_bytes_per_second", "host_latency_seconds", "host_op_seconds", "host_bytes_per_second"),
+}
+
+
+def link_seconds(nbytes: int, chip: Chip) -> float:
+    """For a launch's arguments or results, of which there may be none."""
+    return host_transfer_seconds(nbytes, chip) if nbytes else 0.0
+
+
+def totalled(report: Report, launches: Launches, seconds: float) -> Report:
+    """With the times and memory of launches that no core has run. The host fills the rest of `seconds`."""
+    spent = [_repeated(entry, count) for priced, count in launches.items() for entry in _spent(priced)]
+    spent.append(Spent(Kind.OUTSIDE, "", seconds - sum(entry.seconds for entry in spent)))
+    by_place = tuple(entry for entry in combined(spent) if entry.seconds > seconds * 1e-9)
+
+    def total(*kinds: Kind) -> float:
+        return sum((entry.seconds for entry in by_place if entry.kind in kinds), 0.0)
+
+    report = replace(
+        report,
+        simulated_seconds=seconds,
+        flops=sum(max(part.flops for part in priced.parts) * count for priced, count in launches.items()),
+        launches=launches.total(),
+        time={
+            "compute": total(Kind.COMPUTE),
+            "collective": total(Kind.COLLECTIVE),
+            "host_wait": total(Kind.RECEIVE, Kind.RESULTS, Kind.OUTSIDE),
+            "launch": total(Kind.LAUNCH, Kind.UPLOAD),
+        },
+        time_by_place=by_place,
+    )
+    memories = [(part.memory, priced) for priced in launches for part in priced.parts]
+    if memories:
+        memory, priced = max(memories, key=lambda each: each[0].peak_bytes)
+        report = replace(report, memory={"argument_bytes": memory.argument_bytes, "peak_bytes": memory.peak_bytes})
+        try:
+            check_fits(memory, 0, priced.chip, priced.place)
+        except Fault as fault:
+            return with_fault(report, fault)
+    return replace(report, findings=(*report.findings, *advise(by_place, seconds, report.launches)))
+
+
+def explained(report: Report, launches: Launches, chip: Chip, on_host: Assumed | None = None) -> Estimate:
+    """With the programs behind the totals. Values were never computed, so there are no digests."""
+    seconds = report.simulated_seconds
+    programs = [
+        ProgramEstimate(
+            priced.place,
+            count,
+            priced.replicas * len(priced.parts),
+            priced.slowest.seconds,
+            priced.slowest.flops,
+            max(part.memory.peak_bytes for part in priced.parts),
+        )
+        for priced, count in launches.items()
+    ]
+    memories = (part.memory for priced in launches for part in priced.parts)
+    fullest = max(memories, key=lambda memory: memory.peak_bytes, default=None)
+    channels, round_trips = _traffic(launches)
+    findings = (*report.findings, *_recomputation(launches), *_assumed_flow(launches, on_host or Assumed()))
+    report = replace(report, findings=findings, channels=channels, host_round_trips=round_trips)
+    report = replace(report, digest="", timing_digest="", executors=())
+    return Estimate(
+        **{each.name: getattr(report, each.name) for each in fields(Report)},
+        hbm_bytes=chip.hbm_bytes,
+        matrix_utilisation=report.flops / (chip.matrix_flops * seconds) if seconds else 0.0,
+        programs=tuple(sorted(programs, key=lambda each: -each.seconds * each.launches)),
+        largest_buffers=tuple(
+            LiveBuffers(each.place, str(each.type), each.role, each.count, each.padded_bytes)
+            for each in (fullest.largest if fullest else ())
+        ),
+        assumptions=_assumptions(report, launches, chip) if seconds else (),
+    )
+
+
+def _listing(kind: str, what: str, places: Iterable[str], fix: str) -> Iterator[Finding]:
+    if distinct := list(dict.fromkeys(places)):
+        more = [f"and {len(distinct) - _PLACES_MAX} more"] if len(distinct) > _PLACES_MAX else []
+        yield Finding(kind, "\n  ".join([f"{what}:", *distinct[:_PLACES_MAX], *more, f"fix: {fix}."]))
+
+
+def _recomputation(launches: Launches) -> Iterator[Finding]:
+    tight = (
+        f"{priced.place}, which would otherwise need {format_bytes(memory.peak_bytes + memory.recomputed_bytes)}"
+        for priced in launches
+        for memory in (part.memory for part in priced.parts)
+        if memory.recomputed_bytes and memory.peak_bytes <= priced.chip.hbm_bytes
+    )
+    what = "These programs fit only if the compiler drops arrays and computes them again. It usually does, not always"
+    fix = "use a smaller batch, or choose what to recompute yourself (jax.checkpoint, tf.recompute_grad)"
+    yield from _listing("tight_memory", what, tight, fix)
+
+
+def _assumed_flow(launches: Launches, on_host: Assumed) -> Iterator[Finding]:
+    parts = [part for priced in launches for part in priced.parts]
+    what = "These loops were counted as one trip, because their trip counts depend on values"
+    loops = [*(place for part in parts for place in part.assumed_loops), *on_host.loops]
+    yield from _listing("assumed_loop", what, loops, "give each a constant bound, or use `tpusim run`")
+    what = "These conditionals were counted as their slowest branch"
+    branches = [*(place for part in parts for place in part.assumed_branches), *on_host.branches]
+    yield from _listing("assumed_branch", what, branches, "use `tpusim run` to follow the branches that are taken")
+    what = "In these programs, cores do different work side by side. Each was priced alone"
+    split = (priced.place for priced in launches if priced.is_split)
+    yield from _listing("assumed_overlap", what, split, "use `tpusim run`, which follows each core")
+
+
+def _spent(priced: Priced) -> Iterator[Spent]:
+    chip = priced.chip
+    yield Spent(Kind.LAUNCH, priced.place, chip.launch_seconds, 1)
+    for kind, nbytes in ((Kind.UPLOAD, priced.upload_bytes), (Kind.RESULTS, priced.download_bytes)):
+        yield Spent(kind, priced.place, link_seconds(nbytes, chip), 1, nbytes)
+    yield from priced.spent
+
+
+def _repeated(entry: Spent, times: int) -> Spent:
+    return replace(entry, seconds=entry.seconds * times, count=entry.count * times, bytes=entry.bytes * times)
+
+
+def _traffic(launches: Launches) -> tuple[tuple[ChannelTraffic, ...], int]:
+    """Of all cores: each channel's, and the number of round trips."""
+    messages, nbytes, round_trips = Counter[str](), Counter[str](), 0
+    for priced, count in launches.items():
+        for transfer in (transfer for part in priced.parts for transfer in part.transfers):
+            key, repeats = channel_key(transfer.instruction), count * priced.replicas
+            messages[transfer_key(key)] += transfer.times * repeats
+            nbytes[transfer_key(key)] += transfer.nbytes * repeats
+            round_trips += transfer.times * repeats * key.endswith(tensor_key("", Direction.TO_CORE, 0))
+    return tuple(ChannelTraffic(key, messages[key], nbytes[key]) for key in sorted(messages)), round_trips
+
+
+def _assumptions(report: Report, launches: Launches, chip: Chip) -> tuple[Assumption, ...]:
+    by_bound = dict.fromkeys(_FIGURES, 0.0)
+    for priced, count in launches.items():
+        for each in priced.slowest.places:
+            by_bound[each.bound] += each.seconds * count
+    by_bound["launch"] = chip.launch_seconds * report.launches
+    on_core = report.time["compute"] + report.time["collective"] + by_bound["launch"]
+    by_bound["host"] = report.simulated_seconds - on_core
+    found = []
+    for figure in chip.assumptions:
+        seconds = sum(by_bound[bound] for bound, figures in _FIGURES.items() if figure in figures)
+        is_used = figure != "resident_bytes_per_second" or chip.resident_bytes
+        if is_used and (share := min(seconds / report.simulated_seconds, 1.0)) >= _LEANING_SHARE_MIN:
+            found.append(Assumption(figure, *chip.figures[figure], share))
+    return tuple(sorted(found, key=lambda each: -each.share))

@@ -1,0 +1,55 @@
+"""A program with its price: all that an estimate knows of one launch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeAlias
+
+from tpusim.devices.cost.estimate import Estimate
+from tpusim.devices.cost.time_by_place import Kind, Spent
+from tpusim.devices.hardware.chips import Chip
+
+_NAMED_SHARE_MIN = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Priced:
+    place: str
+    chip: Chip
+    parts: Sequence[Estimate]  # One for each core of a replica that runs a module of its own.
+    replicas: int
+    is_split: bool = False  # Different modules run side by side, and who waits for whom is not known.
+    upload_bytes: int = 0
+    download_bytes: int = 0
+
+    @cached_property
+    def slowest(self) -> Estimate:
+        return max(self.parts, key=lambda part: part.seconds)
+
+    @cached_property
+    def spent(self) -> tuple[Spent, ...]:
+        """The slowest core's time after the launch, by place. Places too small to name are summed."""
+        estimate = self.slowest
+        named, small = [], dict[Kind, list[float]]()
+        for entry in map(Spent.of, estimate.places):
+            if entry.seconds >= _NAMED_SHARE_MIN * estimate.seconds:
+                named.append(entry)
+            else:
+                small.setdefault(entry.kind, []).append(entry.seconds)
+        # Kernels of scalars have no place.
+        unplaced = estimate.compute - sum(each.seconds for each in named if each.kind is Kind.COMPUTE)
+        small.pop(Kind.COMPUTE, None)
+        rest = [Spent(kind, f"{len(each)} other places", sum(each)) for kind, each in small.items()]
+        return (*named, *rest, *([Spent(Kind.COMPUTE, "", unplaced)] if unplaced > estimate.seconds * 1e-9 else []))
+
+
+@dataclass
+class Assumed:
+    """The places of the host's loops and branches whose course is not known."""
+
+    loops: list[str] = field(default_factory=list)
+    branches: list[str] = field(default_factory=list)
+
+
+Launches: TypeAlias = Counter[Priced]

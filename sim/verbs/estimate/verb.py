@@ -1,0 +1,70 @@
+"""Choosing how to estimate a program, on each slice."""
+
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from tpusim.channels.faults import Fault, InputError
+from tpusim.devices.hardware.slices import find_slice
+from tpusim.frontends.files.hlo import HloJob
+from tpusim.frontends.loading import PathLike, ProgramOptions, check_options, load, locate
+from tpusim.report.estimate import Estimate, compare
+from tpusim.report.report import Report, with_fault
+from tpusim.runtime.harness import Harness
+from tpusim.runtime.session import Session
+from tpusim.support.settings import Settings
+from tpusim.verbs.estimate.accounts import explained
+from tpusim.verbs.estimate.modules import estimate_hlo
+from tpusim.verbs.estimate.priced import Launches
+
+
+def estimate_on_each(
+    program: PathLike | Callable[..., Any],
+    arguments: Sequence[Any],
+    slices: Sequence[str] | None,
+    settings: Settings,
+    options: ProgramOptions,
+    max_launches: int,
+) -> Estimate:
+    if slices is not None and not slices:
+        raise InputError("Name at least one slice.")
+    if max_launches < 1:
+        raise InputError(f"The limit on launches must be at least 1, not {max_launches}.")
+    if arguments and not callable(program):
+        raise InputError("Only a function takes positional arguments. Give the slice as tpu=, and a script's as args=.")
+    on_each = [settings.with_flags(tpu=name) for name in slices] if slices else [settings]
+    tpus = [find_slice(own.tpu) for own in on_each]  # A mistyped name is refused before any work is done.
+    estimates = []
+    for own, tpu in zip(on_each, tpus, strict=True):
+        report = Report(tpu=tpu.name, engine=settings.engine)
+        if callable(program):
+            check_options(options, "a function", set())
+            if not find_spec("jax"):
+                raise InputError("A function is estimated through JAX. Install tpusim with its `jax` extra.")
+            from tpusim.verbs.estimate.functions import estimate_function
+
+            try:
+                report = estimate_function(program, arguments, tpu, own)
+            except Fault as fault:
+                report = with_fault(report, fault)
+        elif (
+            path := locate(program)
+        ).suffix.lower() == ".py" or path.is_dir():  # Only running them shows what they launch.
+            from tpusim.verbs.estimate.scripts import PricingHarness, ScriptEstimator
+
+            estimator = ScriptEstimator(max_launches)
+            report = estimator.conclude(
+                load(program, own, options)(PricingHarness(open_cores=estimator.open_cores, estimator=estimator)), tpu
+            )
+        else:
+            report = load(program, own, options, purpose="compile", job=_estimate_file)(Harness())
+        estimates.append(report if isinstance(report, Estimate) else explained(report, Launches(), tpu.chip))
+    return compare(estimates) if len(estimates) > 1 else estimates[0]
+
+
+def _estimate_file(session: Session, job: Any) -> Estimate:
+    if isinstance(job, HloJob):
+        return estimate_hlo(session, job)
+    from tpusim.verbs.estimate.graphs import estimate_graph
+
+    return estimate_graph(session, job)

@@ -1,0 +1,1 @@
+"""Pictures of a run: a Perfetto trace and an offline page."""

@@ -1,0 +1,1 @@
+"""Checking a recording against a new run, or against another recording."""

@@ -1,0 +1,51 @@
+"""What every later release owes to recordings of format 1. These files are never rewritten."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tpusim
+from tpusim.devices.core import collectives
+
+FOLDER = Path(__file__).parent / "format_1"
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "launches"),
+    [
+        ("deadlock", "deadlock", 2),
+        ("feeds", "ok", 1),
+        ("jax_callbacks", "ok", 4),
+        ("killed", "ok", 3),
+        ("restart", "ok", 26),
+        ("two_cores", "ok", 1),
+    ],
+)
+def test_it_replays(name, status, launches):
+    """Floats may round differently on this CPU and NumPy, and then the file may keep too little to vouch for them."""
+    path = FOLDER / f"{name}.tpurec"
+    exact, report = tpusim.replay(path), tpusim.replay(path, tolerance=1e-2)
+    assert exact.status in (status, "diverged"), exact
+    assert report.status == status or (report.status, exact.status) == ("unverified", "diverged"), report
+    assert report.launches == launches
+
+
+def test_where_bits_differ_it_cannot_vouch_for_the_values(monkeypatch):
+    reduce = collectives._reduce
+    monkeypatch.setattr(collectives, "_reduce", lambda *arguments: reduce(*arguments) * np.float32(1.00001))
+    report = tpusim.replay(FOLDER / "restart.tpurec", tolerance=1e-2)
+    assert (report.status, report.exit_code, report.launches) == ("unverified", 1, 26)
+    assert "record it again with this release" in report.findings[0].message
+
+
+def test_its_hashes_and_digests_are_still_worked_out_the_same_way():
+    report = tpusim.replay(FOLDER / "integers.tpurec")
+    assert (report.status, report.launches) == ("ok", 18), report
+
+
+def test_it_still_serves_as_the_golden_of_its_program(tmp_path):
+    tpusim.run(FOLDER / "integers.py", record=tmp_path / "today.tpurec", executor="numpy")
+    for tolerance in (0, 1e-3):
+        report = tpusim.diff(FOLDER / "integers.tpurec", tmp_path / "today.tpurec", tolerance=tolerance)
+        assert report.ok, report

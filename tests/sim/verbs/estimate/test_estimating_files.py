@@ -1,0 +1,194 @@
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tpusim
+from support.costs import bf16, matmul, program
+from support.graphs import Builder
+from support.programs import everyone, messages, replicated, round_trip, rows, save, split_by_hand
+from tpusim.cli import main
+from tpusim.devices.hlo.writer import serialize_module
+from tpusim.tf.graph.dtypes import DType
+from tpusim.tf.graph.ir import Shape
+
+
+def kinds(report):
+    return [finding.kind for finding in report.findings]
+
+
+def sums_between_products():
+    def body(g, x):
+        square = g.Reshape(x, g.const([64, 64], np.int32))
+        for _ in range(3):
+            square = g.Tanh(g.CrossReplicaSum(g.MatMul(square, square), everyone(g, 2)))
+        return square
+
+    return replicated(body, width=4096)
+
+
+def chain_on_the_host():
+    return replicated(lambda g, x: g.Exp(g.Cos(g.Sin(g.Square(x), host="0"), host="0")), width=4096)
+
+
+def round_trips_in_a_loop():
+    def body(g, x):
+        return g.repeat(7, lambda f, y: [f.Sin(f.Square(y), host="0")], x)[0]
+
+    return replicated(body, width=4096)
+
+
+def launches_in_a_host_loop(trips=5):
+    g = Builder()
+
+    def launch(f, x):
+        return [f.Unpack(f.Pack(f.replicate(f.Square, [x]) * 2), num=2)[0]]
+
+    g.Identity(g.repeat(trips, launch, g.placeholder("x", 2, 4096))[0], name="y")
+    return g
+
+
+def on_a_core(function, *dims):
+    g = Builder()
+    g.Identity(g.replicate(lambda x: function(g, x), [g.placeholder("x", *dims)])[0], name="y")
+    return g
+
+
+@pytest.fixture
+def product(tmp_path):
+    """It needs 24 GiB."""
+    path = tmp_path / "product.hlo.pb"
+    path.write_bytes(serialize_module(program(matmul, bf16(65536, 65536), bf16(65536, 65536))))
+    return path
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        sums_between_products,
+        lambda: round_trip(width=4096),
+        chain_on_the_host,
+        round_trips_in_a_loop,
+        launches_in_a_host_loop,
+    ],
+)
+def test_an_estimate_agrees_with_a_run(build, tmp_path):
+    path, options = save(build(), tmp_path), {"fetch": "y", "steps": 3, "tpu": "v5e-4"}
+    ran, estimated = tpusim.run(path, inputs=rows(width=4096), **options), tpusim.estimate(path, **options)
+    assert (estimated.status, estimated.flops, estimated.launches) == ("ok", ran.flops, ran.launches)
+    assert (estimated.memory, estimated.channels) == (ran.memory, ran.channels)
+    assert estimated.host_round_trips == ran.host_round_trips
+    for cause in ("compute", "collective", "launch"):
+        assert estimated.time[cause] == pytest.approx(ran.time[cause], rel=1e-6, abs=1e-12)
+    assert estimated.simulated_seconds == pytest.approx(ran.simulated_seconds, rel=0.03)
+    assert sum(each.seconds for each in estimated.time_by_place) == pytest.approx(estimated.simulated_seconds)
+
+
+def test_the_host_takes_as_long_as_the_graph_states(tmp_path):
+    def seconds(**stated):
+        g = split_by_hand(lambda g, receive, send: [send(g.Neg(receive()))])
+        g.nodes["on_core"].attrs.update(stated)
+        return tpusim.estimate(save(g, tmp_path), fetch="y", target="host").simulated_seconds
+
+    assert seconds() < 1e-3
+    assert seconds(cost_estimate_ns=30_000_000) - seconds() == pytest.approx(0.03, rel=1e-3)
+
+
+@pytest.mark.parametrize("trips", [0, 1, 6, 1_000_000])
+def test_a_host_loop_is_multiplied_and_not_run(trips, tmp_path):
+    estimate = tpusim.estimate(save(launches_in_a_host_loop(trips), tmp_path), fetch="y")
+    assert estimate.launches == trips
+    assert "assumed_loop" not in kinds(estimate)
+
+
+@pytest.mark.parametrize("growth", ["doubles", "is fed"])
+def test_a_host_loop_without_a_steady_counter_is_named(growth, tmp_path):
+    g = Builder()
+    start = g.const(1) if growth == "doubles" else g.placeholder("n", dtype=DType.INT32)
+    condition, _ = g.function(lambda f, i: [f.Less(i, f.const(1000))], [start])
+    body, _ = g.function(lambda f, i: [f.AddV2(i, i)], [start])
+    g.While([start], cond=condition, body=body, name="y")
+    estimate = tpusim.estimate(save(g, tmp_path), fetch="y")
+    assert kinds(estimate) == ["assumed_loop"]
+    assert "While 'y'" in messages(estimate)
+
+
+def test_a_host_branch_is_followed_if_known_and_else_the_slowest(tmp_path):
+    g = Builder()
+    choice, x = g.placeholder("choice", dtype=DType.BOOL), g.placeholder("x", 8)
+    g.cond(choice, lambda f, x: [f.Identity(x)], lambda f, x: f.replicate(f.Square, [x]), x, name="y")
+    path = save(g, tmp_path)
+    known, unknown = tpusim.estimate(path, fetch="y", inputs={"choice": True}), tpusim.estimate(path, fetch="y")
+    assert (known.launches, kinds(known)) == (0, [])
+    assert (unknown.launches, kinds(unknown)) == (1, ["assumed_branch"])
+
+
+def test_an_open_shape_comes_from_the_inputs(tmp_path):
+    path = save(on_a_core(lambda g, x: g.Square(x), -1, 128), tmp_path)
+    with pytest.raises(tpusim.InputError, match="shape of"):
+        tpusim.estimate(path, fetch="y")
+    assert tpusim.estimate(path, fetch="y", inputs={"x": np.zeros((64, 128), np.float32)}).flops == 64 * 128
+
+
+def test_what_does_not_fit_is_estimated_without_its_tensors(tmp_path):
+    g = on_a_core(lambda g, x: g.MatMul(x, x, name="huge"), 65536, 65536)
+    g.AssignVariableOp(
+        g.VarHandleOp(name="v", dtype=DType.FLOAT, shape=Shape((2**30,))),
+        g.Fill(g.const([2**30], np.int32), g.const(1.0)),
+        name="init",
+    )
+    tracemalloc.start()
+    try:
+        estimate = tpusim.estimate(save(g, tmp_path), fetch="y", init="init")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**27
+    assert (estimate.status, estimate.exit_code, estimate.flops) == ("out_of_memory", 1, 2 * 65536**3)
+    assert "MatMul 'huge'" in messages(estimate)
+    assert [(each.type, each.bytes) for each in estimate.largest_buffers] == [("float32[65536,65536]", 2**34)] * 2
+
+
+def test_a_compile_error_is_reported(tmp_path):
+    g = on_a_core(lambda g, x: g.StringToNumber(g.AsString(x)), 4)
+    estimate = tpusim.estimate(save(g, tmp_path), fetch="y")
+    assert estimate.status == "compile_error"
+    assert "AsString" in str(estimate)
+
+
+def test_only_assumed_figures_that_matter_are_named(product, tmp_path):
+    (tmp_path / "measured.toml").write_text('base = "v5p-8"\nmatrix_efficiency = 0.9\n')
+    assert [each.figure for each in tpusim.estimate(product, tpu="v5p-8").assumptions] == ["matrix_efficiency"]
+    assert tpusim.estimate(product, tpu=str(tmp_path / "measured.toml")).assumptions == ()
+    leaning = tpusim.estimate(save(round_trip(), tmp_path), fetch="y").assumptions
+    assert {each.figure: each.value for each in leaning}["host_latency_seconds"] == 50e-6
+
+
+def test_slices_are_compared(product, tmp_path, capsys):
+    words = ["estimate", product, "--tpu", "v5e-1,v4-8", "--tpu", "v6e-1", "--json", tmp_path / "out.json"]
+    assert main([*map(str, words), "--html", str(tmp_path / "out.html")]) == 0
+    report, printed = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out
+    verdicts = [(each["tpu"], each["status"]) for each in report["comparison"]]
+    assert verdicts == [("v5e-1", "out_of_memory"), ("v4-8", "ok"), ("v6e-1", "ok")]
+    assert [tuple(line.split()[:2]) for line in printed.splitlines()[1:4]] == verdicts
+    assert report | {"comparison": []} == report["comparison"][2]
+    assert report["simulated_seconds"] == pytest.approx(2 * 65536**3 / 918e12, rel=0.2)
+    assert "v6e-1" in (tmp_path / "out.html").read_text()
+    assert main(["estimate", str(product), "--tpu", "v2-8,v5e-1"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tpu": "v4-8,v9"}, "Unknown TPU 'v9'"),
+        ({"tpu": ","}, "at least one slice"),
+        ({"cores": 9}, "9 cores"),
+        ({"fetch": "y"}, "does not apply"),
+        ({"engine": "ray"}, "does not apply"),
+        ({"max_launches": 0}, "at least 1"),
+    ],
+)
+def test_bad_options_are_refused(product, options, cause):
+    with pytest.raises(tpusim.InputError, match=cause):
+        tpusim.estimate(product, **options)
