@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
-from tpusim.channels.findings import Finding
+from tpusim.channels.findings import Code, Finding
 
 
 class InputError(ValueError):
@@ -19,20 +19,24 @@ class Fault(Exception):
         self,
         *findings: Finding | str,
         remedy: str = "",
-        places: Sequence[str] = (),
+        places: Sequence[object] = (),
         details: Sequence[str] = (),
-        code: str = "",
     ) -> None:
-        super().__init__(
-            *(
-                Finding(self.status, each, remedy, places, details, code) if isinstance(each, str) else each
-                for each in findings
-            )
-        )
+        super().__init__(*(self.finding(x, remedy, places, details) if isinstance(x, str) else x for x in findings))
+
+    @classmethod
+    def finding(
+        cls, cause: str, remedy: str = "", places: Sequence[object] = (), details: Sequence[str] = (), code: str = ""
+    ) -> Finding:
+        """For gathering several before they are raised."""
+        return Finding(cls.status, cause, remedy, places, details, code)
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         return self.args
+
+    def has_only(self, code: Code) -> bool:
+        return all(finding.code == code for finding in self.findings)
 
     def copy(self) -> Self:
         """One to keep. The traceback of one that was raised holds the failed step's arrays."""

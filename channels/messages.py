@@ -51,8 +51,8 @@ def check_message(message: Message, expected: Sequence[Expected], receiver: str)
     sent = ", ".join(str(Expected(array.dtype, array.shape)) for array in message.arrays)
     raise ChannelError(
         f"On {transfer_key(channel.key)}, {source} sent {sent or 'nothing'} but {target} expects "
-        f"{', '.join(map(str, expected)) or 'nothing'}.\n"
-        f"  sent by:     {message.sender}\n"
-        f"  received by: {receiver}\n"
-        "  fix: make both ends agree on type and shape. A real TPU may hang here without a message."
+        f"{', '.join(map(str, expected)) or 'nothing'}.",
+        remedy="make both ends agree on type and shape. A real TPU may hang here without a message.",
+        places=[message.sender, receiver],
+        details=[f"sent by:     {message.sender}", f"received by: {receiver}"],
     )

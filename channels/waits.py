@@ -96,14 +96,19 @@ def wait_graph(stall: Stall) -> list[Edge]:
 def explain(stall: Stall) -> Deadlock:
     edges = wait_graph(stall)
     lines = [
-        f"  {edge.waiter} {'wait' if edge.waiter.startswith('cores') else 'waits'} for {edge.awaited} "
+        f"{edge.waiter} {'wait' if edge.waiter.startswith('cores') else 'waits'} for {edge.awaited} "
         f"on {edge.on}, at {edge.place}"
         for edge in edges[:_LINES_MAX]
     ]
     if len(edges) > _LINES_MAX:
-        lines.append(f"  and {len(edges) - _LINES_MAX} more")
+        lines.append(f"and {len(edges) - _LINES_MAX} more")
     cause, fix = next(_causes(stall))
-    return Deadlock("\n".join(["The program hangs.", *lines, f"  likely cause: {cause}", f"  fix: {fix}"]))
+    return Deadlock(
+        "The program hangs.",
+        remedy=fix,
+        places=[edge.place for edge in edges],
+        details=[*lines, f"likely cause: {cause}"],
+    )
 
 
 def _causes(stall: Stall) -> Iterator[tuple[str, str]]:

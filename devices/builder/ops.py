@@ -13,6 +13,8 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tpusim.channels.faults import Fault
+from tpusim.channels.findings import Finding
 from tpusim.devices.builder.constants import fold_scalar
 from tpusim.devices.hlo.ir import COLLECTIVES, CORE_STATE, TRANSFERS, Computation, Instruction, Origin
 from tpusim.devices.hlo.types import ArrayType, TupleType, Type, Value
@@ -25,7 +27,14 @@ Operand: TypeAlias = "Op | complex"
 
 
 class BuildError(Exception):
-    """The operands do not suit the operation. The message says how."""
+    """The operands do not suit the operation. Both texts are clauses, with no full stop."""
+
+    def __init__(self, cause: str = "", remedy: str = "", code: str = "") -> None:
+        super().__init__(cause)
+        self.remedy, self.code = remedy, code
+
+    def finding(self, fault: type[Fault], place: object, subject: str = "") -> Finding:
+        return fault.finding(f"{subject or place}: {self}.", self.remedy and f"{self.remedy}.", [place], code=self.code)
 
 
 def _operator(opcode: str) -> Callable[["Op", Operand], "Op"]:

@@ -162,8 +162,9 @@ def channel_key(instruction: Instruction) -> str:
         return feed
     if not instruction.attrs["is_host_transfer"]:
         raise CompileError(
-            f"{instruction.place} is a transfer between two cores, which tpusim does not model.\n"
-            "  fix: use collective-permute."
+            f"{instruction.place} is a transfer between two cores, which tpusim does not model.",
+            remedy="use collective-permute.",
+            places=[instruction.place],
         )
     role, direction = ("args", Direction.TO_HOST) if instruction.opcode == "send" else ("retvals", Direction.TO_CORE)
     unnamed = tensor_key(f"host_compute_channel_{instruction.attrs['channel_id']}_{role}", direction, 0)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.channels.faults import CompileError
+from tpusim.channels.findings import Finding
 from tpusim.devices.hlo.elements import DTYPES
 from tpusim.devices.hlo.ir import PRODUCTS, Computation, Instruction, Module
 from tpusim.devices.hlo.rewrite import Emitter, rewrite
@@ -113,37 +114,40 @@ class _Rounder:
 
 def refuse_unsupported_types(module: Module) -> None:
     """Raises CompileError with a finding for each source line and opcode that the TPU's compiler would refuse."""
-    findings: dict[tuple[str, str], str] = {}
+    findings: dict[tuple[str, str], Finding] = {}
     for computation in module.entry.reachable():
         for each in computation.instructions:
             operands = (computation.instructions[operand].type for operand in each.operands)
             taken = {type_.dtype.name for operand in operands for type_ in array_types(operand)}
-            if reason := _refusal(each, taken, {type_.dtype.name for type_ in array_types(each.type)}):
-                findings.setdefault((each.origin.source, each.opcode), f"{each.place}: {reason}")
+            if refusal := _refusal(each, taken, {type_.dtype.name for type_ in array_types(each.type)}):
+                finding = CompileError.finding(f"{each.place}: {refusal[0]}", refusal[1], [each.place])
+                findings.setdefault((each.origin.source, each.opcode), finding)
     if findings:
         raise CompileError(*findings.values())
 
 
-def _refusal(instruction: Instruction, taken: set[str], made: set[str]) -> str | None:
+def _refusal(instruction: Instruction, taken: set[str], made: set[str]) -> tuple[str, str] | None:
+    """Its cause and remedy."""
     dtypes = taken | made
     if "complex128" in dtypes:
         return (
-            f"the TPU compiler refuses complex128, which this {instruction.opcode} needs. Convert to float32 or "
-            "complex64 first: complex results of float64, such as an FFT's, are complex128."
+            f"the TPU compiler refuses complex128, which this {instruction.opcode} needs.",
+            "convert to float32 or complex64 first: complex results of float64, such as an FFT's, are complex128.",
         )
     algorithm = instruction.attrs.get("precision_config", {}).get("algorithm", "ALG_UNSET")
     if algorithm not in _ALGORITHMS:
         return (
-            f"the TPU compiler has no dot algorithm {algorithm.removeprefix('ALG_DOT_')}. Use BF16_BF16_F32, its _X3 "
-            "or _X6 form, or a precision such as 'highest'."
+            f"the TPU compiler has no dot algorithm {algorithm.removeprefix('ALG_DOT_')}.",
+            "use BF16_BF16_F32, its _X3 or _X6 form, or a precision such as 'highest'.",
         )
     # As TPUs said in jax-ml/jax 30629 and 21108. Nobody reports it of the other direction, which random numbers take.
     if instruction.opcode == "bitcast-convert" and "float64" in taken and made.intersection(_WIDE_INTEGERS):
         return (
             f"the TPU compiler has no bitcast-convert from float64 to {min(made)}, which nextafter, signbit, copysign "
-            "and frexp need. Convert the operands to 32 bits first."
+            "and frexp need.",
+            "convert the operands to 32 bits first.",
         )
     operation = instruction.attrs.get("custom_call_target") or instruction.opcode
     if refused := dtypes.intersection(_NOT_EMULATED.get(operation, ())):
-        return f"the TPU compiler has no {operation} for {min(refused)}. Convert the operands to 32 bits first."
+        return f"the TPU compiler has no {operation} for {min(refused)}.", "convert the operands to 32 bits first."
     return None

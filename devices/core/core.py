@@ -112,8 +112,8 @@ class Core:
             progress.state = fault
         except MemoryError:
             progress.state = RuntimeFault(
-                f"This machine ran out of memory while it simulated core {self._id}, though the program fits a TPU.\n"
-                "  fix: simulate smaller shapes, or use a machine with more memory."
+                f"This machine ran out of memory while it simulated core {self._id}, though the program fits a TPU.",
+                remedy="simulate smaller shapes, or use a machine with more memory.",
             )
         progress.clock = self._clock
         del self._progress
@@ -264,5 +264,11 @@ class Core:
             self._reported.add(anomaly)
             what, fix = _ANOMALIES[kind]
             where = f"On core {self._id}, in step {self._run.start.number} (launches count from 1)"
-            message = f"{where}, {instruction.place} {what}: {detail}.\n  fix: {fix}."
-            self._progress.findings.append(Finding(kind, message))
+            self._progress.findings.append(
+                Finding(
+                    kind,
+                    f"{where}, {instruction.place} {what}: {detail}.",
+                    remedy=f"{fix}.",
+                    places=[instruction.place],
+                )
+            )

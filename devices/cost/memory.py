@@ -86,17 +86,20 @@ def check_fits(memory: Memory, resident_bytes: int, chip: Chip, where: str) -> N
         "temporaries": temporary_bytes,
         "other arrays on the core": resident_bytes,
     }
-    lines = [
-        f"Out of memory: {where} needs {format_bytes(needed)} of HBM, "
-        f"but a {chip.name} device has {format_bytes(chip.hbm_bytes)}.",
-        "  of which: " + ", ".join(f"{name} {format_bytes(size)}" for name, size in shares.items() if size),
-        "  largest buffers at the peak:",
-        *(f"    {_describe(buffer)}" for buffer in memory.largest),
-        *(f"  fix: {remedy}" for remedy in _remedies(memory, resident_bytes, temporary_bytes, chip)),
+    details = [
+        "of which: " + ", ".join(f"{name} {format_bytes(size)}" for name, size in shares.items() if size),
+        "largest buffers at the peak:",
+        *(f"  {_describe(buffer)}" for buffer in memory.largest),
     ]
     if needed - chip.hbm_bytes <= min(temporary_bytes, _USUAL_ERROR * memory.peak_bytes):
-        lines.append("  This is close: the excess is within the estimate's error, so it may fit on a real TPU.")
-    raise OutOfMemory("\n".join(lines))
+        details.append("This is close: the excess is within the estimate's error, so it may fit on a real TPU.")
+    raise OutOfMemory(
+        f"Out of memory: {where} needs {format_bytes(needed)} of HBM, "
+        f"but a {chip.name} device has {format_bytes(chip.hbm_bytes)}.",
+        remedy="\n  or: ".join(_remedies(memory, resident_bytes, temporary_bytes, chip)),
+        places=[where],
+        details=details,
+    )
 
 
 def format_bytes(nbytes: int) -> str:

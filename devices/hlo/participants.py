@@ -32,7 +32,9 @@ def participant_groups(instruction: Instruction, grid: Grid) -> Groups:
     if len(set(members)) != len(members) or not complete:
         raise CompileError(
             f"The groups of {instruction.place} must list each of the program's {grid.size} cores exactly once, but "
-            f"list {len(members)}.\n  fix: run it on as many cores as it was built for."
+            f"list {len(members)}.",
+            remedy="run it on as many cores as it was built for.",
+            places=[instruction.place],
         )
     return groups
 
@@ -50,8 +52,9 @@ def _flatten_ids(instruction: Instruction, groups: Sequence[Sequence[int]], grid
         for member in (member for group in groups for member in group):
             if member not in ids:
                 raise CompileError(
-                    f"{instruction.place} names core {member}, but the program runs on {len(ids)}.\n"
-                    "  fix: run it on as many cores as it was built for."
+                    f"{instruction.place} names core {member}, but the program runs on {len(ids)}.",
+                    remedy="run it on as many cores as it was built for.",
+                    places=[instruction.place],
                 )
         return groups or [ids]
 

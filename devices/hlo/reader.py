@@ -8,6 +8,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from tpusim.channels.faults import CompileError, InputError
+from tpusim.channels.findings import Finding
 from tpusim.devices.hlo.groups import read_groups
 from tpusim.devices.hlo.ir import Computation, Instruction, Module, Origin
 from tpusim.devices.hlo.opcodes import CUSTOM_CALLS, OPCODES
@@ -92,7 +93,7 @@ class _ModuleReader:
         self._computations: dict[int, Computation] = {}
         self._sources: dict[int, str] = {}
         self._types: dict[bytes, Type] = {}
-        self._unsupported: list[str] = []
+        self._unsupported: list[Finding] = []
 
     def read(self) -> Module:
         proto = self._proto
@@ -146,7 +147,8 @@ class _ModuleReader:
                 raise InputError(f"{each.opcode} '{each.name}' in '{proto.name}': {error}") from None
             except CompileError as error:  # An unknown type, without which nothing after it can be read.
                 place = Origin(each.opcode, each.name, self._origin(each.metadata).source)
-                raise CompileError(*self._unsupported, f"{place}: {error}") from None
+                self._refuse(place, error.findings[0].cause, error.findings[0].remedy)
+                raise CompileError(*self._unsupported) from None
             positions[each.id] = len(instructions) - 1
         if proto.root_id not in positions:
             raise InputError(f"'{proto.name}' has no root instruction")
@@ -174,14 +176,18 @@ class _ModuleReader:
             _logical_core(proto.sharding),
         )
         if opcode == "custom-call" and target not in CUSTOM_CALLS:
-            self._unsupported.append(f"{instruction.place}: {_describe_custom_call(target)}")
-        elif opcode not in OPCODES:
-            self._unsupported.append(
-                f"{instruction.place}: the opcode '{opcode}' is not simulated. Write this step with other operations."
+            self._refuse(
+                instruction.place, f"the custom call '{target}' is not simulated.", _custom_call_remedy(target)
             )
+        elif opcode not in OPCODES:
+            remedy = "write this step with other operations."
+            self._refuse(instruction.place, f"the opcode '{opcode}' is not simulated.", remedy)
         else:
             verify_instruction(instruction, operand_types)
         instructions.append(instruction)
+
+    def _refuse(self, place: object, cause: str, remedy: str) -> None:
+        self._unsupported.append(CompileError.finding(f"{place}: {cause}", remedy, [place]))
 
     def _append_bitcast(self, instructions: list[Instruction], proto: Any, operand_shape: Any, operand: int) -> None:
         """Values here have no layout, so the same memory under another one is a reshape between two transposes."""
@@ -268,13 +274,11 @@ def _start_of(done: Any, protos: Mapping[int, Any]) -> Any:
     raise InputError("nothing starts it")
 
 
-def _describe_custom_call(target: str) -> str:
+def _custom_call_remedy(target: str) -> str:
     if target == "tpu_custom_call" or "mosaic" in target:
-        remedy = "It is a Pallas kernel: call it with interpret=True, or use its plain JAX equivalent."
-    elif target.startswith(("lapack_", "blas_", "cu", "hip")) or "cpu_callback" in target:
-        remedy = "It belongs to another platform: lower the program for 'tpu'."
-    elif _ANNOTATIONS.fullmatch(target) or target.startswith("xla.sdy."):
-        remedy = "The module is not partitioned yet: give the per-core module, after XLA's spmd-partitioning pass."
-    else:
-        remedy = "Replace it with ordinary operations, or with a host callback."
-    return f"the custom call '{target}' is not simulated. {remedy}"
+        return "it is a Pallas kernel: call it with interpret=True, or use its plain JAX equivalent."
+    if target.startswith(("lapack_", "blas_", "cu", "hip")) or "cpu_callback" in target:
+        return "it belongs to another platform: lower the program for 'tpu'."
+    if _ANNOTATIONS.fullmatch(target) or target.startswith("xla.sdy."):
+        return "the module is not partitioned yet: give the per-core module, after XLA's spmd-partitioning pass."
+    return "replace it with ordinary operations, or with a host callback."

@@ -32,7 +32,7 @@ def read_type(shape: Any) -> Type:
     if name == "PRIMITIVE_TYPE_INVALID":
         raise InputError("it has no element type")
     if name not in DTYPES:
-        raise CompileError(f"the element type {name.lower()} is not simulated. Convert to a wider type.")
+        raise CompileError(f"the element type {name.lower()} is not simulated.", remedy="convert to a wider type.")
     sizes = tuple(shape.dimensions)
     if len(sizes) > MAX_RANK:
         raise InputError(f"it has {len(sizes)} axes, and the limit is {MAX_RANK}")

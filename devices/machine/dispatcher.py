@@ -311,6 +311,6 @@ def _unlike_collectives(*exchanges: Exchange) -> Finding:
     first, second = sorted(exchange.place for exchange in exchanges)
     return Finding(
         "unlike_collectives",
-        f"Some cores ran {first} and others {second}. The two met because their types agree; a TPU may hang.\n"
-        "  fix: run one collective outside the branches, on a value that each branch returns.",
+        f"Some cores ran {first} and others {second}. The two met because their types agree; a TPU may hang.",
+        remedy="run one collective outside the branches, on a value that each branch returns.",
     )

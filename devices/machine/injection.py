@@ -121,8 +121,8 @@ class Injector:
                 victim = f"Core {core}" if each.kind == "preempt_core" else f"Host {each.host}"
                 self._struck.setdefault(index, f"{victim} was preempted in step {self._step}")
                 raise DeviceLost(
-                    f"{self._struck[index]}, and its memory is gone.\n"
-                    "  fix: start a new simulator and restore the latest checkpoint."
+                    f"{self._struck[index]}, and its memory is gone.",
+                    remedy="start a new simulator and restore the latest checkpoint.",
                 )
 
     def findings(self) -> list[Finding]:

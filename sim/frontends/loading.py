@@ -157,6 +157,10 @@ def _on_host(settings: Settings, job: Job, arguments: Sequence[Any], harness: Ha
         except Fault as fault:
             return with_fault(engine.report(), fault)
         except MemoryError:
-            message = "This machine ran out of memory.\n  fix: simulate smaller shapes, or use a machine with more."
-            return with_fault(engine.report(), RuntimeFault(message))
+            return with_fault(
+                engine.report(),
+                RuntimeFault(
+                    "This machine ran out of memory.", remedy="simulate smaller shapes, or use a machine with more."
+                ),
+            )
         return result if isinstance(result, Report) else replace(engine.report(), outputs=result)

@@ -41,13 +41,12 @@ def advise(spent: Sequence[Spent], seconds: float, launches: int) -> list[Findin
     for entry in spent:
         if entry.seconds >= _SHARE_MIN * seconds and (advice := _advice(entry, launches)):
             step, without = seconds / launches, max(seconds - entry.seconds, 0.0) / launches
-            lines = [
-                f"{entry.seconds / seconds:.0%} of the step {advice.what}.",
+            cause = f"{entry.seconds / seconds:.0%} of the step {advice.what}."
+            details = [
                 *_traffic(entry, spent, launches),
                 f"A step takes {format_seconds(step)}, and would take about {format_seconds(without)} without it.",
-                f"fix: {advice.fix}.",
             ]
-            findings.append(Finding(advice.kind, "\n  ".join(lines)))
+            findings.append(Finding(advice.kind, cause, f"{advice.fix}.", [entry.place], details))
     return findings[:_FINDINGS_MAX]
 
 

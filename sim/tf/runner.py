@@ -3,15 +3,16 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from tpusim.channels.faults import CompileError, Deadlock, InputError, RuntimeFault
+from tpusim.channels.findings import Code, Finding
 from tpusim.devices.hlo.types import Array
 from tpusim.runtime.session import Session
-from tpusim.tf import extra
 from tpusim.tf.dumping import GraphDumper
 from tpusim.tf.graph.ir import Graph, Node, Ref
 from tpusim.tf.graph.vocabulary import CORE_ONLY
@@ -20,7 +21,6 @@ from tpusim.tf.host.dataflow import DEAD, Schedule, Values, needed_nodes
 from tpusim.tf.host.idle_senders import idle_senders
 from tpusim.tf.host.interpreter import Callbacks, Interpreter
 from tpusim.tf.host.soft_placement_cost import soft_placement_costs
-from tpusim.tf.lowering.ops.communication import NEEDS_STATIC_SHAPE
 from tpusim.tf.passes.approximations import approximations
 from tpusim.tf.passes.clustering.pipeline import Step, cluster_step, place_step
 from tpusim.tf.passes.pipeline import split_graph
@@ -95,7 +95,9 @@ class GraphRunner:
                 values, ended = self._session.run(schedule.run(list(feeds.values()), machine.now))
             except Deadlock as hang:
                 notes = idle_senders(self._graph, self._needed(feeds, fetches, targets), machine.waits)
-                raise Deadlock("\n  note: ".join([str(hang), *notes])) from None
+                *others, last = hang.findings
+                details = (*last.details, *(f"note: {note}" for note in notes))
+                raise Deadlock(*others, replace(last, details=details)) from None
         machine.pass_time(ended.seconds)
         for ref, value in zip(fetches, values, strict=True):
             if value is DEAD:
@@ -128,8 +130,8 @@ class GraphRunner:
 
     def _clustered(self, nodes: Sequence[Node], feeds: Sequence[Ref], fetches: Sequence[Ref]) -> Step:
         if strays := [node for node in nodes if node.op in CORE_ONLY]:
-            problem = "runs only on a TPU core, and is in no cluster.\n  fix: call it inside a replicated step."
-            raise CompileError(*(f"{node.origin} {problem}" for node in strays))
+            problem, remedy = "runs only on a TPU core, and is in no cluster.", "call it inside a replicated step."
+            raise CompileError(*(CompileError.finding(f"{n.origin} {problem}", remedy, [n.origin]) for n in strays))
         session, step = self._session, Step(self._graph, nodes, feeds, fetches)
         placed = place_step(step, session.tpu, observe=self._dumper.write_graph)
         clustered = cluster_step(
@@ -170,8 +172,16 @@ class GraphRunner:
             )
             for finding in soft_placement_costs(self._graph, survey, self._session.tpu.chip) if self._refusal else ():
                 self._session.machine.ledger.note(finding)
-            # Neither the exchanges that we added, nor the shape of a host op that we lack, is the user's mistake.
-            noise = [AUTOMATIC_HOST_COMPUTE] if self._refusal else []
-            noise += [NEEDS_STATIC_SHAPE] if extra.INSTALL_EXTRA in str(first) else []
-            others = (error for error in survey.errors if not any(text in error.message for text in noise))
+            others = (error for error in survey.errors if not self._is_noise(error, first))
             raise CompileError(*dict.fromkeys((*first.findings, *others))) from None
+
+    def _is_noise(self, error: Finding, first: CompileError) -> bool:
+        """Neither the exchanges that we added, nor the shape of a host op that we lack, is the user's mistake."""
+        if self._refusal and not self._added_transfers.isdisjoint(error.places):
+            return True
+        return error.code == Code.UNKNOWN_HOST_SHAPE and any(f.code == Code.NEEDS_TENSORFLOW for f in first.findings)
+
+    @cached_property
+    def _added_transfers(self) -> set[str]:
+        nodes = (node for function in self._graph.functions.values() for node in function.nodes)
+        return {str(node.origin) for node in nodes if node.name.startswith(AUTOMATIC_HOST_COMPUTE)}

@@ -138,8 +138,9 @@ def set_dimension_size(op: Op) -> Kernel:
     def require_full(x: Array, size: Array) -> Array:
         if size != x.shape[axis]:
             raise RuntimeFault(
-                f"{op.instruction.place} cuts axis {axis} of {op.operands[0]} to {size} elements. Dynamic shapes below "
-                "their bound are not simulated: give the program full batches, or mask the unused elements."
+                f"{op.instruction.place} cuts axis {axis} of {op.operands[0]} to {size} elements. Dynamic shapes "
+                "below their bound are not simulated: give the program full batches, or mask the unused elements.",
+                places=[op.instruction.place],
             )
         return x
 

@@ -61,5 +61,5 @@ _MAKERS: Mapping[str, tuple[Maker, Memory]] = {
 def find_maker(instruction: Instruction) -> tuple[Maker, Memory]:
     name = instruction.attrs["custom_call_target"] if instruction.opcode == "custom-call" else instruction.opcode
     if name not in _MAKERS:
-        raise CompileError(f"{instruction.place}: the NumPy executor cannot run '{name}'.")
+        raise CompileError(f"{instruction.place}: the NumPy executor cannot run '{name}'.", places=[instruction.place])
     return _MAKERS[name]

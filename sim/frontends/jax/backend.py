@@ -86,7 +86,10 @@ class Backend:
 
 def _launch_from_callback(running: JitFunction, wanted: JitFunction) -> Fault:
     cause = f"A host callback of {running.place} runs {wanted.place} on the TPU"
-    fix = "\n  fix: pass the arrays to the callback as arguments, or move them to jax.devices('cpu')[0] first."
+    fix = "pass the arrays to the callback as arguments, or move them to jax.devices('cpu')[0] first."
+    places = running.place, wanted.place
     if shared := sorted(set(running.cores) & set(wanted.cores)):
-        return Deadlock(f"{cause}, but core {shared[0]} is taken by the program that called back.{fix}")
-    return RuntimeFault(f"{cause}. tpusim does not model a launch from inside a callback.{fix}")
+        return Deadlock(
+            f"{cause}, but core {shared[0]} is taken by the program that called back.", remedy=fix, places=places
+        )
+    return RuntimeFault(f"{cause}. tpusim does not model a launch from inside a callback.", remedy=fix, places=places)

@@ -340,8 +340,8 @@ def _refuse_layouts(name: str, layouts: Sequence[Any]) -> None:
         order = list(getattr(layout, "major_to_minor", ()))
         if order != sorted(order) or getattr(layout, "tiling", None):
             raise CompileError(
-                f"{name} asks for {layout}, but tpusim does not model layouts that a program chooses.\n"
-                "  fix: leave the layout out, or use Layout.AUTO."
+                f"{name} asks for {layout}, but tpusim does not model layouts that a program chooses.",
+                remedy="leave the layout out, or use Layout.AUTO.",
             )
 
 

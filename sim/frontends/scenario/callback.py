@@ -19,8 +19,9 @@ def refuse_inside_callback(what: str) -> None:
     """A callback runs in the middle of a step, and on Ray in another process, so the simulator is out of its reach."""
     if _IS_RUNNING.get():
         raise RuntimeFault(
-            f"{user_line()}: a Python callback cannot {what}. "
-            "Pass what it needs as arguments, and act on its results in the step."
+            f"{user_line()}: a Python callback cannot {what}.",
+            remedy="pass what it needs as arguments, and act on its results in the step.",
+            places=[user_line()],
         )
 
 

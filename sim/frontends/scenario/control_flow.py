@@ -67,7 +67,7 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
     """Runs `branches[index](*operands)`, or the last branch if the index is negative or too large."""
     trace = current_trace("tpusim.switch")
     if not branches:
-        raise mistake("tpusim.switch has no branches. Give it at least one.")
+        raise mistake("tpusim.switch has no branches.", "give it at least one.")
     return _branch(trace, "Case", scalar(index, np.int32, "the index"), branches, operands)
 
 
@@ -75,8 +75,8 @@ def scalar(value: Any, dtype: type[np.generic], what: str) -> Tensor:
     with blaming(what):
         tensor = as_tensor(value)
     if tensor.shape or not np.can_cast(tensor.dtype, dtype, "same_kind"):
-        remedy = "Reduce it, with np.all for example" if tensor.shape else "Compare it, or convert it with astype"
-        raise mistake(f"{what} must be a scalar {np.dtype(dtype)}, not {tensor._type}. {remedy}.")
+        remedy = "reduce it, with np.all for example" if tensor.shape else "compare it, or convert it with astype"
+        raise mistake(f"{what} must be a scalar {np.dtype(dtype)}, not {tensor._type}.", f"{remedy}.")
     return tensor.astype(dtype)
 
 

@@ -22,7 +22,7 @@ def infeed(like: Any) -> Any:
     with blaming("tpusim.infeed"):
         types = [described_type(leaf) for leaf in leaves]
     if not types:
-        raise mistake("tpusim.infeed has nothing to take. Describe at least one tensor.")
+        raise mistake("tpusim.infeed has nothing to take.", "describe at least one tensor.")
     with trace.placed_on(None):
         outputs = scope.add("InfeedDequeueTuple", (), _entry_attrs(types), types=types, chains=[EFFECTS])
     return structure.build(map(Tensor, outputs))
@@ -34,7 +34,7 @@ def outfeed(value: Any) -> None:
     scope = trace.core_scope("tpusim.outfeed")
     outputs, structure = as_outputs(value, "tpusim.outfeed")
     if not outputs:
-        raise mistake("tpusim.outfeed has nothing to send. Give it at least one tensor.")
+        raise mistake("tpusim.outfeed has nothing to send.", "give it at least one tensor.")
     trace.outfeeds.append((structure, tuple(each.type for each in outputs)))
     attrs = {"dtypes": tuple(each.dtype for each in outputs)}
     with trace.placed_on(None):

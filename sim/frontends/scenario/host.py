@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,8 @@ def outside_compilation(
         try:
             results, structure = as_outputs(function(*args), "the host function's result")
         except CompileError as error:
-            raise CompileError(str(error) if _HINT in str(error) else f"{error}\n{_HINT}") from None
+            hinted = (replace(each, details=tuple(dict.fromkeys((*each.details, _HINT)))) for each in error.findings)
+            raise CompileError(*hinted) from None
         except Exception as error:
             error.add_note(_HINT)
             raise

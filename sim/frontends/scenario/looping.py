@@ -28,7 +28,7 @@ def sparse_core(phase: Literal["forward", "backward"]) -> Iterator[None]:
     if phase not in ("forward", "backward"):
         raise mistake(f"tpusim.sparse_core takes 'forward' or 'backward', not {phase!r}.")
     if trace.embedding_pass or trace.scope is not trace.root:
-        raise mistake("tpusim.sparse_core cannot be inside a loop, a branch or another such block. Move it out.")
+        raise mistake("tpusim.sparse_core cannot be inside a loop, a branch or another such block.", "move it out.")
     trace.embedding_pass = phase
     try:
         yield

@@ -136,7 +136,7 @@ class Step:
     def _check_between_steps(self, what: str) -> None:
         refuse_inside_callback(what)
         if is_tracing():
-            raise mistake(f"a step cannot {what}. Do it between steps, and share code through plain functions.")
+            raise mistake(f"a step cannot {what}.", "do it between steps, and share code through plain functions.")
 
     def _distribute(self, leaves: Sequence[Any], what: str) -> tuple[dict[str, Array], tuple[ArrayType, ...]]:
         """The feeds that give each replica its part of every leaf, and the types of those parts."""

@@ -103,7 +103,7 @@ class Operand(NDArrayOperatorsMixin):
             return select(self._read(), index)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise mistake("elements cannot be assigned in a step. Build the new value with np.where or np.concatenate.")
+        raise mistake("elements cannot be assigned in a step.", "build the new value with np.where or np.concatenate.")
 
     def __len__(self) -> int:
         if not self.shape:
@@ -116,15 +116,16 @@ class Operand(NDArrayOperatorsMixin):
     def __bool__(self) -> NoReturn:
         self._read()
         raise mistake(
-            "a tensor has no value while the step is traced, so Python cannot branch on it. "
-            "Use tpusim.cond, tpusim.while_loop or np.where, and & | ~ in place of `and`, `or` and `not`."
+            "a tensor has no value while the step is traced, so Python cannot branch on it.",
+            "use tpusim.cond, tpusim.while_loop or np.where, and & | ~ in place of `and`, `or` and `not`.",
         )
 
     def __index__(self) -> NoReturn:
         self._read()
         raise mistake(
             "a tensor has no value while the step is traced, so it cannot be a Python number, a size or a slice's "
-            "bound. Convert it with astype, loop with tpusim.while_loop, or use outside_compilation with `returns`."
+            "bound.",
+            "convert it with astype, loop with tpusim.while_loop, or use outside_compilation with `returns`.",
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -146,11 +147,14 @@ def _dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
     name = f"{module.replace('numpy', 'np')}.{function.__name__}"
     if function not in IMPLEMENTATIONS:
         raise mistake(
-            f"{name} cannot be traced. Write it with other functions, or run it on the host: "
-            f"tpusim.outside_compilation({name}, ..., returns=...)."
+            f"{name} cannot be traced.",
+            f"write it with other functions, or run it on the host: tpusim.outside_compilation({name}, ..., "
+            "returns=...).",
         )
     if kwargs.get("out") is not None:
-        raise mistake(f"{name} cannot write into an array in a step. Write `a = a + b` in place of `a += b` or `out=`.")
+        raise mistake(
+            f"{name} cannot write into an array in a step.", "write `a = a + b` in place of `a += b` or `out=`."
+        )
     with blaming(name):
         inspect.signature(IMPLEMENTATIONS[function]).bind(*args, **kwargs)
         return IMPLEMENTATIONS[function](*args, **kwargs)
@@ -195,12 +199,12 @@ class Tensor(Operand):
     def __str__(self) -> str:
         refuse_inside_callback("use a tensor from its closure")
         if is_tracing() and current_trace("printing").scope.is_on_host:
-            raise mistake("this would print once, while tracing, and show no value. Use tpusim.host_print.")
+            raise mistake("this would print once, while tracing, and show no value.", "use tpusim.host_print.")
         return repr(self)
 
     def __format__(self, format_spec: str) -> str:
         if format_spec:
-            raise mistake("a tensor has no value to format while the step is traced. Use tpusim.host_print.")
+            raise mistake("a tensor has no value to format while the step is traced.", "use tpusim.host_print.")
         return str(self)
 
 

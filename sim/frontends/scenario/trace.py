@@ -44,8 +44,9 @@ def user_line() -> str:
     return ""
 
 
-def mistake(problem: str) -> CompileError:
-    return CompileError(f"{user_line()}: {problem}")
+def mistake(problem: str, remedy: str = "") -> CompileError:
+    line = user_line()
+    return CompileError(f"{line}: {problem}", remedy=remedy, places=[line])
 
 
 @contextmanager
@@ -73,7 +74,7 @@ def is_tracing() -> bool:
 def current_trace(what: str) -> "Trace":
     trace = _CURRENT.get()
     if trace is None:
-        raise mistake(f"{what} works only inside a step. Move it into a function decorated with tpusim.replicate.")
+        raise mistake(f"{what} works only inside a step.", "move it into a function decorated with tpusim.replicate.")
     return trace
 
 
@@ -180,15 +181,15 @@ class Scope:
 
 def _static_type(node: Node, slot: int, shape: Shape) -> ArrayType:
     if shape.dims is None or not shape.is_known:
-        raise mistake(f"the shape of {node.op} is not known while tracing. Use outside_compilation with `returns`.")
+        raise mistake(f"the shape of {node.op} is not known while tracing.", "use outside_compilation with `returns`.")
     return ArrayType(node.dtypes[slot].numpy, shape.dims)
 
 
 def leaked(output: Output) -> CompileError:
     place = "step" if output.scope.parent is None else "loop or branch"
     return mistake(
-        f"the tensor made at {output.source} has escaped from its {place}, and has no value here. "
-        f"Return it from the {place}, or keep it in a tpusim.Variable."
+        f"the tensor made at {output.source} has escaped from its {place}, and has no value here.",
+        f"return it from the {place}, or keep it in a tpusim.Variable.",
     )
 
 
@@ -246,7 +247,7 @@ class Trace:
 
     def core_scope(self, what: str) -> Scope:
         if self.scope.is_on_host:
-            raise mistake(f"{what} runs on a core, not on the host. Move it out of outside_compilation.")
+            raise mistake(f"{what} runs on a core, not on the host.", "move it out of outside_compilation.")
         return self.scope
 
     @contextmanager
@@ -277,6 +278,6 @@ class Trace:
     def check_logical_core(self, core: int) -> None:
         if core not in range(self.cores_per_replica):
             raise mistake(
-                f"there is no logical core {core!r}: this step has {self.cores_per_replica} per replica. "
-                "Set cores_per_replica in tpusim.replicate."
+                f"there is no logical core {core!r}: this step has {self.cores_per_replica} per replica.",
+                "set cores_per_replica in tpusim.replicate.",
             )

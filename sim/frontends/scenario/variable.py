@@ -32,7 +32,7 @@ class Variable(Operand):
 
     def __init__(self, value: ArrayLike, *, host: bool = False) -> None:
         if is_tracing():
-            raise mistake("a Variable outlives the step, so it cannot be made inside one. Make it before the step.")
+            raise mistake("a Variable outlives the step, so it cannot be made inside one.", "make it before the step.")
         with refusing("tpusim.Variable"):
             self._storage = Storage(to_array(value), host)
         self._type = self._storage.type
@@ -40,7 +40,7 @@ class Variable(Operand):
     def numpy(self, replica: int = 0) -> Array:
         """A copy of the value, between steps. Replicas differ only if a step assigned them different values."""
         if is_tracing():
-            raise mistake("numpy() would fix the variable's present value into the step. Use the variable itself.")
+            raise mistake("numpy() would fix the variable's present value into the step.", "use the variable itself.")
         return self._storage.read(replica).copy()
 
     def assign(self, value: Any) -> None:
@@ -103,7 +103,7 @@ class Variable(Operand):
     def _read(self) -> Tensor:
         if not is_tracing():
             refuse_inside_callback("read a Variable")
-            raise mistake("a Variable acts as a tensor only inside a step. Between steps, call its numpy().")
+            raise mistake("a Variable acts as a tensor only inside a step.", "between steps, call its numpy().")
         trace = current_trace("a Variable")
         handle, scope = self._handle(trace), trace.scope
         # Host code gets a mirrored variable as it gets any tensor: the core reads it and sends the value.
@@ -116,7 +116,7 @@ class Variable(Operand):
     def _handle(self, trace: Trace) -> Output:
         storage = self._storage
         if storage.is_on_host and not trace.scope.is_on_host:
-            raise mistake("a core cannot reach a host Variable. Use it inside tpusim.outside_compilation.")
+            raise mistake("a core cannot reach a host Variable.", "use it inside tpusim.outside_compilation.")
         if storage not in trace.handles:
             with blaming("this Variable"):
                 storage.bind(trace.simulator)
@@ -135,7 +135,7 @@ class Variable(Operand):
             return self._add_rows(*inputs[1:])
         if kwargs.get("out", (None,))[0] is not self:
             return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
-        raise mistake("a Variable does not change in place. Write `w.assign(w - x)` in place of `w -= x`.")
+        raise mistake("a Variable does not change in place.", "write `w.assign(w - x)` in place of `w -= x`.")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self._read() if is_tracing() else self.numpy(), dtype)

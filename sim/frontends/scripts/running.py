@@ -29,8 +29,8 @@ from tpusim.support.user_frames import user_frames
 
 _NOTHING_SIMULATED = Finding(
     "nothing_simulated",
-    "The script gave the TPU no work, so nothing was checked.\n"
-    "  fix: TensorFlow needs a TPUStrategy, and a scenario has to call a step.",
+    "The script gave the TPU no work, so nothing was checked.",
+    remedy="TensorFlow needs a TPUStrategy, and a scenario has to call a step.",
 )
 _STANDARD_STREAMS = (1, 2)
 

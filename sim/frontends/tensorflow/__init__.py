@@ -43,10 +43,13 @@ def attach(session: Session, *, every_function: bool = False) -> Iterator[None]:
 
 
 def _note_mixed_shapes(session: Session) -> None:
-    message = (
-        f"At {private.calling_line()}, a step is traced with a size that is static on some replicas and None on "
-        "others, as Keras leaves it for a short last batch. That works here, but on a real TPU this version of "
-        "TensorFlow raises a TypeError while it pads the inputs.\n"
-        "  fix: batch with drop_remainder=True."
+    session.machine.ledger.note(
+        Finding(
+            "mixed_static_shapes",
+            f"At {private.calling_line()}, a step is traced with a size that is static on some replicas and None on "
+            "others, as Keras leaves it for a short last batch. That works here, but on a real TPU this version of "
+            "TensorFlow raises a TypeError while it pads the inputs.",
+            remedy="batch with drop_remainder=True.",
+            places=[private.calling_line()],
+        )
     )
-    session.machine.ledger.note(Finding("mixed_static_shapes", message))

@@ -104,12 +104,15 @@ class Calls:
             finally:
                 self._turn.release()
         if tpu or self._contents[function].has_placed_work:
-            message = (
-                f"Work for a TPU ({calling_line()}) came from a py_function or an input pipeline while a step was "
-                "running. It ran on the CPU, so it was not timed, checked or rounded as on a TPU.\n"
-                "  fix: do it in the step, or after the step has returned."
+            self._session.machine.ledger.note(
+                Finding(
+                    "not_simulated",
+                    f"Work for a TPU ({calling_line()}) came from a py_function or an input pipeline while a step was "
+                    "running. It ran on the CPU, so it was not timed, checked or rounded as on a TPU.",
+                    remedy="do it in the step, or after the step has returned.",
+                    places=[calling_line()],
+                )
             )
-            self._session.machine.ledger.note(Finding("not_simulated", message))
         return None
 
     def _call(self, function: Compiled, tpu: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -117,8 +120,9 @@ class Calls:
         with self._turn:
             if self._is_running:
                 raise RuntimeFault(
-                    f"A TPU step was called ({calling_line()}) from Python code that another step is waiting for.\n"
-                    "  fix: call it after that step has returned."
+                    f"A TPU step was called ({calling_line()}) from Python code that another step is waiting for.",
+                    remedy="call it after that step has returned.",
+                    places=[calling_line()],
                 )
             self._is_running = True
             try:
@@ -169,18 +173,24 @@ class Calls:
         tpu = self._session.tpu
         for node in (node for function in graph.functions.values() for node in function.nodes):
             if tpu.num_hosts > 1 and node.op == "PrintV2" and "_tpu_replicate" in node.attrs:
-                message = (
-                    f"{node.origin} prints once for each replica, on that replica's host. On {tpu.name} the text would "
-                    f"be spread over the logs of {tpu.num_hosts} machines; here it all appears together.\n"
-                    "  fix: to see it on one machine, return the value from the step and print it there."
+                self._session.machine.ledger.note(
+                    Finding(
+                        "remote_print",
+                        f"{node.origin} prints once for each replica, on that replica's host. On {tpu.name} the text "
+                        f"would be spread over the logs of {tpu.num_hosts} machines; here it all appears together.",
+                        remedy="to see it on one machine, return the value from the step and print it there.",
+                        places=[node.origin],
+                    )
                 )
-                self._session.machine.ledger.note(Finding("remote_print", message))
 
 
 def _refuse_ops_without_a_kernel(graph: Graph) -> None:
     if problems := [
-        f"{node.origin} is placed on {device_of(node)}, and {node.op} has no TPU kernel.\n"
-        "  fix: move it out of the tf.device block, or leave soft device placement on."
+        CompileError.finding(
+            f"{node.origin} is placed on {device_of(node)}, and {node.op} has no TPU kernel.",
+            remedy="move it out of the tf.device block, or leave soft device placement on.",
+            places=[node.origin],
+        )
         for node in without_a_kernel(graph)
     ]:
         raise CompileError(*problems)

@@ -53,9 +53,10 @@ class Placement:
         self._session.machine.ledger.note(
             Finding(
                 "not_simulated",
-                f"Under tf.device on a TPU ({calling_line()}), a tf.function, a matrix product or a convolution "
-                "runs on that core. Other single ops run on the CPU, and are not timed or checked as on a TPU.\n"
-                "  fix: put the work in a tf.function.",
+                f"Under tf.device on a TPU ({calling_line()}), a tf.function, a matrix product or a convolution runs "
+                "on that core. Other single ops run on the CPU, and are not timed or checked as on a TPU.",
+                remedy="put the work in a tf.function.",
+                places=[calling_line()],
             )
         )
 

@@ -97,12 +97,15 @@ class Walk:
                 or element is None
                 or (is_constant and known.value is None)
             ):
-                message = (
-                    f"{cluster.place} was not compiled, because the {'value' if is_constant else 'shape'} of "
-                    f"'{node.inputs[position].node}' is only known when the graph runs.\n"
-                    "  fix: pass example inputs, or use `tpusim run`."
+                self.survey.unchecked.append(
+                    Finding(
+                        "not_compiled",
+                        f"{cluster.place} was not compiled, because the {'value' if is_constant else 'shape'} of "
+                        f"'{node.inputs[position].node}' is only known when the graph runs.",
+                        remedy="pass example inputs, or use `tpusim run`.",
+                        places=[cluster.place],
+                    )
                 )
-                self.survey.unchecked.append(Finding("not_compiled", message))
                 self._compiler.note_ops(cluster)
                 return []
             type_ = ArrayType(element.numpy, known.shape.dims)

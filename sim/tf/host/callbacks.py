@@ -55,17 +55,17 @@ def _cast(place: str, result: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def callback_raised(place: str, error: BaseException) -> RuntimeFault:
-    frames = "".join(
-        f"\n  in {frame.name} ({Path(frame.filename).name}:{frame.lineno})" for frame in user_frames(error)
-    )
     return RuntimeFault(
-        f"The host callback of {place} raised {traceback.format_exception_only(error)[-1].strip()}{frames}\n"
-        "  fix: handle it in the callback. On a TPU the core would wait for the answer for ever."
+        f"The host callback of {place} raised {traceback.format_exception_only(error)[-1].strip()}",
+        remedy="handle it in the callback. On a TPU the core would wait for the answer for ever.",
+        places=[place],
+        details=[f"in {frame.name} ({Path(frame.filename).name}:{frame.lineno})" for frame in user_frames(error)],
     )
 
 
 def callback_mismatch(place: str, returned: str, declared: str) -> ChannelError:
     return ChannelError(
-        f"The host callback of {place} returned {returned}, but the program declares {declared}.\n"
-        "  fix: return what was declared. A TPU would hang at some later operation, with no message."
+        f"The host callback of {place} returned {returned}, but the program declares {declared}.",
+        remedy="return what was declared. A TPU would hang at some later operation, with no message.",
+        places=[place],
     )

@@ -201,8 +201,9 @@ def _check_collectives(cluster: Cluster, variants: Sequence[Compiled]) -> None:
         if any(other.place == first.place and other.signature != first.signature for other in others):
             raise RuntimeFault(
                 f"In {cluster.place}, the replicas' batches differ in size, and so do the values that they bring to "
-                f"{first.place}. A TPU would exchange their padding too, without a message.\n"
-                "  fix: batch with drop_remainder=True, or reduce over the batch before the collective."
+                f"{first.place}. A TPU would exchange their padding too, without a message.",
+                remedy="batch with drop_remainder=True, or reduce over the batch before the collective.",
+                places=[cluster.place, first.place],
             )
 
 

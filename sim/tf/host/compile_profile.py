@@ -41,6 +41,7 @@ def megamorphic(place: str, compilations: int, executions: int, *, is_lazy: bool
     outcome = "From now on its new signatures run on the host" if is_lazy else "It has no fallback, so this will go on"
     return Finding(
         "megamorphic",
-        f"{place} is megamorphic: it was compiled {compilations} times in {executions} executions. {outcome}.\n"
-        "  fix: pad its inputs to a few fixed shapes, and keep changing values out of sizes and axes.",
+        f"{place} is megamorphic: it was compiled {compilations} times in {executions} executions. {outcome}.",
+        remedy="pad its inputs to a few fixed shapes, and keep changing values out of sizes and axes.",
+        places=[place],
     )

@@ -86,4 +86,4 @@ class DiskCache:
             self._report(f"The cache was not updated. {str(error).rstrip('.')}", "name a writable folder")
 
     def _report(self, problem: str, remedy: str) -> None:
-        self._note(Finding("cache", f"{problem}.\n  fix: {remedy}."))
+        self._note(Finding("cache", f"{problem}.", remedy=f"{remedy}."))

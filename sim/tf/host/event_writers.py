@@ -62,9 +62,11 @@ def _apply(node: Node, inputs: Values, seconds: float) -> Values:
             step = values.scalar(arguments[0], "its step")
             _append(writer.path, "ab", wall_time=seconds, step=step, **_contents(node.op, arguments[1:]))
     except ValueError as error:
-        raise RuntimeFault(f"{node.origin} failed on the host: {error}.") from None
+        raise RuntimeFault(f"{node.origin} failed on the host: {error}.", places=[node.origin]) from None
     except OSError as error:
-        raise RuntimeFault(f"{node.origin} cannot write {error.filename or 'its file'}: {error.strerror}.") from None
+        raise RuntimeFault(
+            f"{node.origin} cannot write {error.filename or 'its file'}: {error.strerror}.", places=[node.origin]
+        ) from None
     return ()
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tpusim.channels.faults import CompileError, RuntimeFault
+from tpusim.channels.findings import Code, Finding
 from tpusim.devices.cost.network import host_op_seconds
 from tpusim.devices.cost.time_by_place import Kind, Span
 from tpusim.devices.hlo.types import Array, ArrayType
@@ -58,7 +59,7 @@ class Interpreter:
         self._on_host = session.cores.copy_to_hosts(callbacks)
         self._evaluator = Evaluator(seed=session.settings.seed)
         self._functions: dict[str, Schedule] = {}
-        self._problems: list[str] = []
+        self._problems: list[Finding] = []
         self._launch_ops = LaunchOps(self.compiler, session)
         self._fallbacks = cache(fallback_names)
         self._needs_tensorflows_writers = cache(lambda: needs_tensorflows_writers(graph))
@@ -188,7 +189,9 @@ class Interpreter:
 
     def _on_tensorflow(self, node: Node, dtypes: Sequence[DType]) -> Callable[[Values], Values]:
         if problem := _cannot_run(node, self._state.is_in_script) or self._kernels().why_not(node, self._graph):
-            self._problems.append(f"{place_of(node)} {problem}")
+            code = "" if extra.is_available() else Code.NEEDS_TENSORFLOW
+            (cause, remedy), place = problem, place_of(node)
+            self._problems.append(CompileError.finding(f"{place} {cause}", remedy, [place], code=code))
             return lambda inputs: ()
         return self._kernels().kernel(node, self._graph, dtypes)
 
@@ -202,7 +205,9 @@ class Interpreter:
                 raise
             return theirs()(inputs)
         except MemoryError:
-            raise RuntimeFault(f"{node.origin} needs more memory than this machine has.") from None
+            raise RuntimeFault(
+                f"{node.origin} needs more memory than this machine has.", places=[node.origin]
+            ) from None
         for position, value in updates.items():
             variables.assign(node, inputs[position], value)
         return outputs
@@ -249,12 +254,12 @@ def _print(node: Node, inputs: Values) -> Values:
     return inputs[: len(node.dtypes)]
 
 
-def _cannot_run(node: Node, is_in_script: bool) -> str | None:
-    """Why an op that has no kernel of ours cannot be given to TensorFlow either."""
+def _cannot_run(node: Node, is_in_script: bool) -> tuple[str, str] | None:
+    """Why an op that has no kernel of ours cannot be given to TensorFlow either, and the remedy."""
     if "PyFunc" in node.op and not is_in_script:
-        return "calls Python code that a graph file does not hold.\n  fix: run the script that made it."
+        return "calls Python code that a graph file does not hold.", "run the script that made it."
     if node.op == "Placeholder":
-        return "is inside a function, where it cannot be fed.\n  fix: make it an argument."
+        return "is inside a function, where it cannot be fed.", "make it an argument."
     if not extra.is_available():
-        return f"runs on the host, and tpusim has no built-in kernel for it.\n  fix: {extra.INSTALL_EXTRA}."
+        return "runs on the host, and tpusim has no built-in kernel for it.", f"{extra.INSTALL_EXTRA}."
     return None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.channels.faults import CompileError, RuntimeFault
-from tpusim.channels.findings import Finding
+from tpusim.channels.findings import Code, Finding
 from tpusim.devices.machine.requests import Effect, Moment, Task
 from tpusim.runtime.session import Session
 from tpusim.tf.graph.ir import Body, Node
@@ -16,7 +16,6 @@ from tpusim.tf.host.clusters import Cluster, ClusterCompiler
 from tpusim.tf.host.dataflow import Blocking, Timed, Values
 from tpusim.tf.host.launching import Launcher
 from tpusim.tf.host.variables import Variable, variable_footprint
-from tpusim.tf.lowering.values import UNINITIALISED
 
 
 class _Ready(NamedTuple):
@@ -38,6 +37,7 @@ def fallback_finding(cluster: Cluster, error: CompileError) -> Finding:
         "fallback",
         f"{cluster.place} cannot be compiled, so it runs on the host. TensorFlow does the same for an unimplemented "
         f"op, and stops at any other error. {error}",
+        places=[cluster.place],
     )
 
 
@@ -80,7 +80,7 @@ class LaunchOps:
             if not cluster.is_lazy:
                 raise
             # The host reports a missing value better, and the next execution may have it.
-            if not all(UNINITIALISED in finding.message for finding in error.findings):
+            if not error.has_only(Code.UNINITIALISED):
                 self._refused.add(node)
                 self._session.machine.ledger.note(fallback_finding(cluster, error))
             return False
@@ -90,8 +90,9 @@ class LaunchOps:
         ready = self._ready.pop(key.item(), None) if key.size == 1 else None
         if ready is None or len(values) != ready.other_inputs:
             raise RuntimeFault(
-                f"{node.origin} was not given a fresh key from an _XlaCompile with the same arguments.\n"
-                "  fix: give each _XlaRun an _XlaCompile of its own, and run it only if that succeeded."
+                f"{node.origin} was not given a fresh key from an _XlaCompile with the same arguments.",
+                remedy="give each _XlaRun an _XlaCompile of its own, and run it only if that succeeded.",
+                places=[node.origin],
             )
         before = {variable: snapshot.mirror for variable, snapshot in ready.snapshots.items()}
         values = [ready.snapshots.get(each, each) if isinstance(each, Variable) else each for each in values]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from tpusim.channels.faults import CompileError, RuntimeFault
+from tpusim.channels.findings import Code
 from tpusim.devices.hlo.types import ArrayType
 from tpusim.devices.machine.mirrors import Mirror
 from tpusim.devices.machine.requests import Assignment, Effect, Launch, Moment, Task
@@ -16,7 +17,6 @@ from tpusim.tf.host.state import HostState
 from tpusim.tf.host.transfers import scope_of
 from tpusim.tf.host.variables import Variable, variable_footprint
 from tpusim.tf.lowering.function import Argument
-from tpusim.tf.lowering.values import UNINITIALISED
 from tpusim.tf.passes.embedding.tags import SPARSE_CORE
 
 
@@ -56,13 +56,14 @@ class Launcher:
         try:
             compiled = self._compiler.compile_replicas(self._cluster, signatures)
         except CompileError as error:
-            if not all(UNINITIALISED in finding.message for finding in error.findings):
+            if not error.has_only(Code.UNINITIALISED):
                 raise
             # The program is sound. On a TPU it is the read before the launch that fails.
             empty = ", ".join(repr(each.name) for each in replicas[0] if isinstance(each, Variable) and not each.mirror)
             raise RuntimeFault(
-                f"In {self._cluster.place}, a variable is read before it is set. These have no value: {empty}.\n"
-                "  fix: run their initialisers first (on the command line, --init NODE)."
+                f"In {self._cluster.place}, a variable is read before it is set. These have no value: {empty}.",
+                remedy="run their initialisers first (on the command line, --init NODE).",
+                places=[self._cluster.place],
             ) from None
         return compiled, list(self._assignments(compiled, replicas))
 
@@ -81,11 +82,11 @@ class Launcher:
                 where = f"In {self._cluster.place}, '{node.name}' is {describe(first)} on replica 0"
                 if first.type is None or other.type is None:
                     raise RuntimeFault(
-                        f"{where} and {describe(other)} on replica {replica}.\n  fix: initialise every copy."
+                        f"{where} and {describe(other)} on replica {replica}.", remedy="initialise every copy."
                     )
                 raise CompileError(
-                    f"{where} and {describe(other)} on replica {replica}, but replicas share one program.\n"
-                    "  fix: pad each replica's input to one shape."
+                    f"{where} and {describe(other)} on replica {replica}, but replicas share one program.",
+                    remedy="pad each replica's input to one shape.",
                 )
 
     def _assignments(self, programs: Sequence[Compiled], replicas: Sequence[Values]) -> Iterator[Assignment]:

@@ -30,14 +30,15 @@ def soft_placement_costs(softened: Graph, survey: Survey, chip: Chip) -> Iterato
         for key, sizes in traffic.items():
             seconds = sum(host_transfer_seconds(nbytes, chip) for nbytes in sizes.values())
             lines.append(
-                f"\n  {ops[key]}: {format_bytes(sizes['send'])} to the host and {format_bytes(sizes['recv'])} back, "
+                f"{ops[key]}: {format_bytes(sizes['send'])} to the host and {format_bytes(sizes['recv'])} back, "
                 f"{format_seconds(seconds)} in transit"
             )
     if lines:
         yield Finding(
             "host_cost",
-            f"On the host, the refused ops would cost each replica this much every time they run:{''.join(lines)}\n"
-            "  fix: if that is too much, run them only on some steps, or move preprocessing into Dataset.map.",
+            "On the host, the refused ops would cost each replica this much every time they run:",
+            "if that is too much, run them only on some steps, or move preprocessing into Dataset.map.",
+            details=lines,
         )
 
 

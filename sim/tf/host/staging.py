@@ -43,7 +43,9 @@ class StagingArea:
             dtypes, values = self.tuples.popleft() if node.op == "Unstage" else self.tuples[_index(inputs)]
             if dtypes != node.dtypes:
                 wanted, held = (", ".join(map(str, each)) for each in (node.dtypes, dtypes))
-                raise RuntimeFault(f"{node.origin} takes ({wanted}), but '{self.name}' holds ({held}).")
+                raise RuntimeFault(
+                    f"{node.origin} takes ({wanted}), but '{self.name}' holds ({held}).", places=[node.origin]
+                )
             return values
         return ()
 
@@ -56,11 +58,12 @@ def staging_kernel(node: Node, resources: Resources) -> Blocking:
         area = resources.lookup(StagingArea, node, make)
         if node.op == "Stage" and 0 < area.bytes_max < _nbytes(inputs):
             raise RuntimeFault(
-                f"{node.origin} stages {_nbytes(inputs)} bytes, but '{area.name}' holds at most {area.bytes_max}.\n"
-                "  fix: raise its memory_limit."
+                f"{node.origin} stages {_nbytes(inputs)} bytes, but '{area.name}' holds at most {area.bytes_max}.",
+                remedy="raise its memory_limit.",
+                places=[node.origin],
             )
         if node.op == "StagePeek" and (inputs[0].size != 1 or _index(inputs) < 0):
-            raise RuntimeFault(f"{node.origin} needs one index of 0 or more, not {inputs[0]}.")
+            raise RuntimeFault(f"{node.origin} needs one index of 0 or more, not {inputs[0]}.", places=[node.origin])
         action, is_ready = partial(area.apply, node, inputs), partial(area.is_ready, node, inputs)
         return (yield Effect(at, action, str(node.origin), Footprint(writes=frozenset({area})), is_ready))
 

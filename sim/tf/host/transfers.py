@@ -34,8 +34,9 @@ def place_of(node: Node) -> str:
 def scope_of(key: Array, node: Node) -> int:
     if key.shape != (3,) or not key[1].isdigit():
         raise RuntimeFault(
-            f"{node.origin} needs a cluster's program key as its key input.\n"
-            "  fix: use a string Placeholder that is not fed, with `_host_compute_call_node` naming the cluster."
+            f"{node.origin} needs a cluster's program key as its key input.",
+            remedy="use a string Placeholder that is not fed, with `_host_compute_call_node` naming the cluster.",
+            places=[node.origin],
         )
     return int(key[1])
 
@@ -62,7 +63,9 @@ class Transfer:
         except LookupError:
             raise RuntimeFault(
                 f"{self._place} has device_ordinal {ordinal}, but host {self._host} of {self._tpu.name} has no such "
-                "core.\n  fix: give the core's number among those of its own host, from 0."
+                "core.",
+                remedy="give the core's number among those of its own host, from 0.",
+                places=[self._place],
             ) from None
 
     def _channels(self, direction: Direction, count: int, core: int, key: Array) -> list[Channel]:
@@ -90,8 +93,9 @@ class Transfer:
         for array, shape in zip(arrays, self._shapes(), strict=False):
             if not shape.admits(array.shape):
                 raise RuntimeFault(
-                    f"{self._place} declares the shape {shape} and was given {ArrayType.of(array)}.\n"
-                    "  fix: pad or drop a short last batch, or correct the declared shape."
+                    f"{self._place} declares the shape {shape} and was given {ArrayType.of(array)}.",
+                    remedy="pad or drop a short last batch, or correct the declared shape.",
+                    places=[self._place],
                 )
         yield Put(at, [(Channel(INFEED, core, Direction.TO_CORE), arrays)], self._place)
         return [], at

@@ -47,17 +47,22 @@ class Variables:
     def read(self, node: Node, variable: Variable) -> Array:
         if (value := self.value(variable)) is None:
             raise RuntimeFault(
-                f"{node.origin} reads the variable '{variable.name}' before it is initialised.\n"
-                "  fix: run its initialiser first (on the command line, --init NODE)."
+                f"{node.origin} reads the variable '{variable.name}' before it is initialised.",
+                remedy="run its initialiser first (on the command line, --init NODE).",
+                places=[node.origin],
             )
         if value.dtype != node.dtypes[0].numpy:
-            raise RuntimeFault(f"{node.origin} reads {node.dtypes[0]}, but '{variable.name}' is {ArrayType.of(value)}.")
+            raise RuntimeFault(
+                f"{node.origin} reads {node.dtypes[0]}, but '{variable.name}' is {ArrayType.of(value)}.",
+                places=[node.origin],
+            )
         return value
 
     def assign(self, node: Node, variable: Variable, value: Array) -> tuple[()]:
         if node.attrs.get("validate_shape") and variable.mirror and variable.mirror.type.shape != value.shape:
             raise RuntimeFault(
-                f"{node.origin} assigns {ArrayType.of(value)} to '{variable.name}', which is {variable.mirror.type}."
+                f"{node.origin} assigns {ArrayType.of(value)} to '{variable.name}', which is {variable.mirror.type}.",
+                places=[node.origin],
             )
         variable.mirror = Mirror.of(value)
         return ()

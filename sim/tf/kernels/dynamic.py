@@ -13,7 +13,7 @@ from tpusim.tf.kernels.kernel import VECTOR, HostOp, failure
 
 def where(node: Node, inputs: Sequence[Array]) -> list[Array]:
     if inputs[0].ndim == 0:
-        raise failure(node, "a scalar has no positions. Reshape it to a vector.")
+        raise failure(node, "a scalar has no positions.", "reshape it to a vector.")
     return [np.argwhere(inputs[0]).astype(np.int64)]
 
 
@@ -24,7 +24,7 @@ def _where_shapes(node: Node, inputs: Sequence[Shape]) -> list[Shape]:
 def _require_vectors(node: Node, *arrays: Array) -> None:
     for array in arrays:
         if array.ndim != 1:
-            raise failure(node, f"it needs a vector, not {ArrayType.of(array)}. Reshape it first.")
+            raise failure(node, f"it needs a vector, not {ArrayType.of(array)}.", "reshape it first.")
 
 
 def unique(node: Node, inputs: Sequence[Array]) -> list[Array]:
@@ -56,7 +56,7 @@ def dynamic_partition(node: Node, inputs: Sequence[Array]) -> list[Array]:
         raise failure(node, f"the shape of {ArrayType.of(data)} must start with that of {ArrayType.of(partitions)}.")
     strays = partitions[(partitions < 0) | (partitions >= count)]
     if strays.size:
-        raise failure(node, f"partition {strays[0]} is not in [0, {count}). Raise `num_partitions` or fix the data.")
+        raise failure(node, f"partition {strays[0]} is not in [0, {count}).", "raise `num_partitions` or fix the data.")
     return [data[partitions == number] for number in range(count)]
 
 
@@ -87,7 +87,7 @@ def segment_sum(node: Node, inputs: Sequence[Array]) -> list[Array]:
     if segments.ndim != 1 or data.shape[:1] != segments.shape:
         raise failure(node, f"it needs a segment id per row of {ArrayType.of(data)}, not {ArrayType.of(segments)}.")
     if (np.diff(segments, prepend=0) < 0).any():
-        raise failure(node, "segment ids must be sorted and not negative. Sort them, or use UnsortedSegmentSum.")
+        raise failure(node, "segment ids must be sorted and not negative.", "sort them, or use UnsortedSegmentSum.")
     return [_sum_into(int(segments.max(initial=-1)) + 1, segments, data)]
 
 

@@ -23,8 +23,8 @@ class HostOp:
     shapes: ShapeRule
 
 
-def failure(node: Node, problem: str) -> RuntimeFault:
-    return RuntimeFault(f"{node.origin} failed on the host: {problem}")
+def failure(node: Node, problem: str, remedy: str = "") -> RuntimeFault:
+    return RuntimeFault(f"{node.origin} failed on the host: {problem}", remedy=remedy, places=[node.origin])
 
 
 def string_array(items: Iterable[bytes], shape: tuple[int, ...]) -> Array:

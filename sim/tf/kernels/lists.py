@@ -44,8 +44,8 @@ def _position(node: Node, items: HostList, index: int) -> int:
     if not 0 <= index < len(items.elements):
         raise failure(
             node,
-            f"the index {index} is outside a list of {len(items.elements)} elements. Give the TensorArray a larger "
-            "size, or dynamic_size=True.",
+            f"the index {index} is outside a list of {len(items.elements)} elements.",
+            "give the TensorArray a larger size, or dynamic_size=True.",
         )
     return index
 
@@ -65,7 +65,7 @@ def _zeros(node: Node, items: HostList, stated: Array) -> Array:
     written = (Shape(each.shape) for each in items.elements if each is not None)
     shape = next((each for each in (items.shape, _shape(stated), *written) if each.is_known), None)
     if shape is None:
-        raise failure(node, "it reads an element that was never written. Give the TensorArray an element_shape.")
+        raise failure(node, "it reads an element that was never written.", "give the TensorArray an element_shape.")
     dtype = node.attrs["element_dtype"].numpy
     return np.full(shape.dims or (), b"" if dtype.hasobject else 0, dtype)
 

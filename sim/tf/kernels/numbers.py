@@ -31,11 +31,11 @@ def as_string(node: Node, inputs: Sequence[Array]) -> list[Array]:
 def _check_notation(node: Node, dtype: DType) -> None:
     scientific, shortest = node.attrs["scientific"], node.attrs["shortest"]
     if dtype not in (*_FLOATS, *_COMPLEX, DType.STRING) and (scientific or shortest or node.attrs["precision"] >= 0):
-        raise failure(node, f"`precision`, `scientific` and `shortest` do not apply to {dtype}. Leave them unset.")
+        raise failure(node, f"`precision`, `scientific` and `shortest` do not apply to {dtype}.", "leave them unset.")
     if scientific and shortest:
-        raise failure(node, "both `scientific` and `shortest` are set. Choose one.")
+        raise failure(node, "both `scientific` and `shortest` are set.", "choose one.")
     if node.text("fill") not in ("", " ", "+", "-", "0", "#"):
-        raise failure(node, f"`fill` is {node.text('fill')!r}. Use a space, '+', '-', '0' or '#'.")
+        raise failure(node, f"`fill` is {node.text('fill')!r}.", "use a space, '+', '-', '0' or '#'.")
 
 
 def _format(node: Node, dtype: DType, item: Any) -> bytes:
@@ -68,7 +68,7 @@ def string_to_number(node: Node, inputs: Sequence[Array]) -> list[Array]:
     for text in texts.flat:
         number = _parse_float(text.strip()) if dtype in _FLOATS else _parse_integer(text.strip(), dtype)
         if number is None:
-            raise failure(node, f"{quoted(text)} is not a number of type {dtype}. Check the text and `out_type`.")
+            raise failure(node, f"{quoted(text)} is not a number of type {dtype}.", "check the text and `out_type`.")
         numbers.append(number)
     with np.errstate(over="ignore"):
         return [np.array(numbers, dtype.numpy).reshape(texts.shape)]

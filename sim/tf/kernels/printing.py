@@ -16,7 +16,7 @@ def printed_text(node: Node, inputs: Sequence[Array]) -> str:
     elif inputs[0].ndim == 0:
         text = inputs[0].item() + node.attrs["end"]
     else:
-        raise failure(node, f"it prints one string, not {ArrayType.of(inputs[0])}. Format the tensor first.")
+        raise failure(node, f"it prints one string, not {ArrayType.of(inputs[0])}.", "format the tensor first.")
     return str(text, errors="replace")
 
 
@@ -27,7 +27,7 @@ def _bracketed(node: Node, data: Sequence[Array]) -> list[bytes]:
 def string_format(node: Node, inputs: Sequence[Array]) -> list[Array]:
     first, *rest = node.attrs["template"].split(node.attrs["placeholder"])
     if len(rest) != len(inputs):
-        raise failure(node, f"its template has {len(rest)} placeholders for {len(inputs)} inputs. Make them agree.")
+        raise failure(node, f"its template has {len(rest)} placeholders for {len(inputs)} inputs.", "make them agree.")
     count = node.attrs["summarize"]
     parts = (summarize_ends(array, count) + after for array, after in zip(inputs, rest, strict=True))
     return [string_array([first + b"".join(parts)], ())]
@@ -36,7 +36,7 @@ def string_format(node: Node, inputs: Sequence[Array]) -> list[Array]:
 def check_assertion(node: Node, inputs: Sequence[Array]) -> list[Array]:
     condition, *data = inputs
     if condition.ndim != 0:
-        raise failure(node, f"its condition is {ArrayType.of(condition)}. Reduce it to a scalar.")
+        raise failure(node, f"its condition is {ArrayType.of(condition)}.", "reduce it to a scalar.")
     if not condition:
         raise failure(node, "assertion failed: " + b" ".join(_bracketed(node, data)).decode(errors="replace"))
     return []

@@ -38,7 +38,7 @@ def broadcast_shapes(node: Node, inputs: Sequence[Shape]) -> list[Shape]:
 
 def join(node: Node, inputs: Sequence[Array]) -> list[Array]:
     if len({array.shape for array in inputs if array.ndim}) > 1:
-        raise failure(node, f"it got {_types(inputs)}. Give it scalars or inputs of one shape.")
+        raise failure(node, f"it got {_types(inputs)}.", "give it scalars or inputs of one shape.")
     parts = _broadcast(node, inputs)
     rows = zip(*(part.flat for part in parts), strict=True)
     return [string_array(map(node.attrs["separator"].join, rows), parts[0].shape)]
@@ -84,7 +84,7 @@ def length(node: Node, inputs: Sequence[Array]) -> list[Array]:
 
 def substr(node: Node, inputs: Sequence[Array]) -> list[Array]:
     if inputs[1].shape != inputs[2].shape:
-        raise failure(node, f"`pos` and `len` are {_types(inputs[1:])}. Give them one shape.")
+        raise failure(node, f"`pos` and `len` are {_types(inputs[1:])}.", "give them one shape.")
     texts, starts, counts = _broadcast(node, inputs)
     pieces = []
     for text, start, count in zip(texts.flat, starts.ravel().tolist(), counts.ravel().tolist(), strict=True):
@@ -103,7 +103,7 @@ def _recase(of_bytes: Callable[[bytes], bytes], of_text: Callable[[str], str]) -
     def kernel(node: Node, inputs: Sequence[Array]) -> list[Array]:
         (texts,) = inputs
         if node.text("encoding") not in ("", "utf-8"):
-            raise failure(node, f"the encoding {node.text('encoding')!r} is not supported. Use 'utf-8' or none.")
+            raise failure(node, f"the encoding {node.text('encoding')!r} is not supported.", "use 'utf-8' or none.")
         if node.text("encoding"):
             return [string_array((of_text(text.decode(errors="replace")).encode() for text in texts.flat), texts.shape)]
         return [string_array(map(of_bytes, texts.flat), texts.shape)]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tpusim.channels.faults import CompileError
+from tpusim.channels.findings import Code
 from tpusim.devices.builder.ops import Builder, Op
 from tpusim.devices.hlo.ir import Module, Origin
 from tpusim.devices.hlo.types import Array, ArrayType
@@ -68,8 +69,12 @@ def lower_function(
     for ref, result in zip(function.results, results, strict=True):
         if isinstance(result, TensorList) or (isinstance(result, Op) and result.dtype.hasobject):
             program.errors.append(
-                f"{function.by_name[ref.node].origin}: a TPU core cannot return {describe(result)}. "
-                "Return numeric tensors, and make strings on the host."
+                CompileError.finding(
+                    f"{function.by_name[ref.node].origin}: a TPU core cannot return {describe(result)}.",
+                    remedy="return numeric tensors, and make strings on the host.",
+                    code=Code.STRINGS_ON_CORE if isinstance(result, Op) else "",
+                    places=[function.by_name[ref.node].origin],
+                )
             )
     if program.errors:
         raise CompileError(*dict.fromkeys(program.errors))

@@ -27,7 +27,9 @@ class NoBuiltInKernel(RuntimeFault):
 def too_large(node: Node, type_: ArrayType) -> RuntimeFault:
     return RuntimeFault(
         f"{node.origin} needs {type_} on the host, which is above the limit of {MAX_TENSOR_BYTES >> 30} GiB for one "
-        "tensor.\n  fix: check the sizes that it is given, or work in pieces."
+        "tensor.",
+        remedy="check the sizes that it is given, or work in pieces.",
+        places=[node.origin],
     )
 
 
@@ -43,7 +45,7 @@ class _Kernel:
     run: Callable[[Sequence[Value]], Value]
     num_outputs: int
     updated: tuple[int, ...]
-    checks: tuple[str, ...]
+    checks: tuple[tuple[str, str], ...]  # Cause and remedy.
     draws: tuple[tuple[str, ArrayType], ...]
 
 
@@ -80,14 +82,16 @@ class Evaluator:
         try:
             results = list(cast("tuple[Array, ...]", kernel.run(arguments)))
         except MemoryError as error:
-            raise RuntimeFault(f"{node.origin} needs more memory than this machine has. {error}.") from None
+            raise RuntimeFault(
+                f"{node.origin} needs more memory than this machine has. {error}.", places=[node.origin]
+            ) from None
         if len(results) == kernel.num_outputs:
             return results, {}
         outputs, rest = results[: kernel.num_outputs], iter(results[kernel.num_outputs :])
         updates = {position: next(rest) for position in kernel.updated}
-        for message, failed, values in zip(kernel.checks, rest, rest, strict=True):
+        for (cause, remedy), failed, values in zip(kernel.checks, rest, rest, strict=True):
             if failed.any():
-                raise RuntimeFault(f"{node.origin} on the host: {message.replace('{}', str(values[failed][0]), 1)}.")
+                raise _failure(node, BuildError(cause.replace("{}", str(values[failed][0]), 1), remedy))
         return outputs, updates
 
     def _draw(self, node: Node, distribution: str, type_: ArrayType) -> Array:
@@ -101,14 +105,20 @@ class Evaluator:
         return np.asarray(draw(type_.shape, dtype=type_.dtype))
 
 
+def _failure(node: Node, error: BuildError) -> RuntimeFault:
+    return RuntimeFault(error.finding(RuntimeFault, node.origin, f"{node.origin} on the host"))
+
+
 def _compile_into(kernels: _Kernels, node: Node, inputs: Sequence[Array | None]) -> _Kernel:
     host = HostInputs()
     try:
         kernel = _compile(node, inputs, host)
     except NotBuiltIn as error:
-        raise NoBuiltInKernel(f"{node.origin} on the host: {error} needs the `tensorflow` extra.") from None
+        raise NoBuiltInKernel(
+            f"{node.origin} on the host: {error} needs the `tensorflow` extra.", places=[node.origin]
+        ) from None
     except BuildError as error:
-        raise RuntimeFault(f"{node.origin} on the host: {error}.") from None
+        raise _failure(node, error) from None
     if not host.asked.issubset(kernels.asked) or len(kernels.by_values) >= MAX_KERNELS_PER_SIGNATURE:
         kernels.asked = tuple(sorted(host.asked.union(kernels.asked)))
         kernels.by_values.clear()
@@ -143,6 +153,6 @@ def _compile(node: Node, inputs: Sequence[Array | None], host: HostInputs) -> _K
         compile_computation(computation),
         len(outputs),
         tuple(updates),
-        tuple(check.message for check in host.checks),
+        tuple((check.cause, check.remedy) for check in host.checks),
         tuple((distribution, ArrayType(op.dtype, op.shape)) for distribution, op in host.draws),
     )

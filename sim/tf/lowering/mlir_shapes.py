@@ -62,7 +62,7 @@ def read_host_function(module: str) -> Function:
 
 def _unreadable(cause: str) -> BuildError:
     return BuildError(
-        f"its result shapes cannot be read from its host_mlir_module: {cause}. State them in _output_shapes"
+        f"its result shapes cannot be read from its host_mlir_module: {cause}", "state them in _output_shapes"
     )
 
 

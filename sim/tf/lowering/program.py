@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tpusim.channels.faults import CompileError
+from tpusim.channels.findings import Code, Finding
 from tpusim.devices.builder.constants import fold_scalar
 from tpusim.devices.builder.ops import Builder, BuildError, Op
 from tpusim.devices.hlo.types import Array, ArrayType
@@ -16,9 +18,9 @@ from tpusim.tf.graph.vocabulary import logical_core as logical_core_of
 from tpusim.tf.lowering.ops import CALL_RULE, LIST_ARITHMETIC, RULES
 from tpusim.tf.lowering.ops.slicing import BOUNDED_SLICES
 from tpusim.tf.lowering.rules import Call, Check, NotBuiltIn, NotConstant, Rule, require
-from tpusim.tf.lowering.values import AlreadyReported, Deferred, Failed, Symbol, TensorList, Variable
+from tpusim.tf.lowering.values import AlreadyReported, Deferred, Failed, Symbol, TensorList, Variable, strings_code
 
-_TO_THE_HOST = "Move it to the host with outside compilation, or turn on soft device placement"
+_TO_THE_HOST = "move it to the host with outside compilation, or turn on soft device placement"
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Lowering:
     num_replicas: int = 1
     num_cores_per_replica: int = 1
     host: HostInputs | None = None
-    errors: list[str] = field(default_factory=list)
+    errors: list[Finding] = field(default_factory=list)
     sent: dict[str, Sequence[ArrayType | None]] = field(default_factory=dict)  # What went to the host, by key.
     _callers: list[Function] = field(default_factory=list)
 
@@ -57,7 +59,7 @@ class Lowering:
         """Lowers a function into the builder's current scope."""
         wanted = len(function.arguments)
         require(len(arguments) == wanted, f"'{function.name}' takes {wanted} arguments, not {len(arguments)}")
-        require(function not in self._callers, f"'{function.name}' calls itself. Write recursion as a loop")
+        require(function not in self._callers, f"'{function.name}' calls itself", "write recursion as a loop")
         outputs = {node.name: [argument] for node, argument in zip(function.arguments, arguments, strict=True)}
         origin, logical_core = self.builder.origin, self.builder.logical_core
         self._callers.append(function)
@@ -74,7 +76,8 @@ class Lowering:
         try:
             return self._settled(symbol.node, symbol)
         except BuildError as error:
-            self.errors.append(f"The result of '{function.name}' from {symbol.node.origin}: {error}.")
+            subject = f"The result of '{function.name}' from {symbol.node.origin}"
+            self.errors.append(error.finding(CompileError, symbol.node.origin, subject))
             return Failed()
         finally:
             self.builder.origin = origin
@@ -93,8 +96,8 @@ class Lowering:
         count = self.num_cores_per_replica
         require(
             0 <= logical_core < count,
-            f"it names logical core {logical_core}, but a replica has {count} core{'s' * (count != 1)}. "
-            "Name a core that exists, or raise num_cores_per_replica",
+            f"it names logical core {logical_core}, but a replica has {count} core{'s' * (count != 1)}",
+            "name a core that exists, or raise num_cores_per_replica",
         )
         self.builder.logical_core = logical_core if count > 1 else None
 
@@ -123,9 +126,11 @@ class Lowering:
             return results if self.builder.scope is self.builder.entry else list(map(self.simplified, results))
         except NotBuiltIn as error:
             lack = f"a TPU supports {error}, but tpusim has no built-in lowering"
-            self.errors.append(f"{node.origin}: {lack}.\n  fix: {extra.INSTALL_EXTRA}.")
+            self.errors.append(
+                BuildError(lack, extra.INSTALL_EXTRA, Code.NEEDS_TENSORFLOW).finding(CompileError, node.origin)
+            )
         except BuildError as error:
-            self.errors.append(f"{node.origin}: {error}.")
+            self.errors.append(error.finding(CompileError, node.origin))
         except AlreadyReported:
             pass
         for symbol in inputs:
@@ -140,8 +145,8 @@ class Lowering:
             makers = (each for each in function.nodes if each.text("_xla_original_oc_node_name") == name)
             require(
                 name == "_xla_token_arg_node" or name in function.by_name or any(makers),
-                f"its _xla_token_input_nodes names '{name}', which is no node of '{function.name}'. "
-                "Name an earlier transfer, or _xla_token_arg_node",
+                f"its _xla_token_input_nodes names '{name}', which is no node of '{function.name}'",
+                "name an earlier transfer, or _xla_token_arg_node",
             )
 
     def _lower(self, node: Node, inputs: Sequence[Symbol]) -> list[Symbol]:
@@ -193,8 +198,8 @@ class Lowering:
         if DType.STRING in node.dtypes or any(isinstance(x, Op) and x.dtype.hasobject for x in inputs):
             if rule and any(isinstance(symbol, Failed) for symbol in inputs):
                 raise AlreadyReported
-            raise BuildError(f"it works on strings, which a TPU core cannot hold. {_TO_THE_HOST}")
+            raise BuildError("it works on strings, which a TPU core cannot hold", _TO_THE_HOST, strings_code(node))
         if rule is None:
-            require(signatures.compiles_for_tpu(node.op), f"{node.op} has no TPU kernel. {_TO_THE_HOST}")
+            require(signatures.compiles_for_tpu(node.op), f"{node.op} has no TPU kernel", _TO_THE_HOST)
             raise NotBuiltIn(node.op)
         return rule

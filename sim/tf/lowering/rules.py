@@ -71,11 +71,12 @@ class Family:
 
 @dataclass(frozen=True)
 class Check:
-    """Where `failed` is true, TensorFlow's CPU kernel raises. `{}` in the message is that element of `values`."""
+    """Where `failed` is true, TensorFlow's CPU kernel raises. `{}` in the cause is that element of `values`."""
 
     failed: Op
     values: Op
-    message: str
+    cause: str
+    remedy: str
 
 
 @dataclass(frozen=True)
@@ -119,13 +120,15 @@ class Call:
         if x.run_time_cause:
             raise NotConstant(
                 f"{which} must be a compile-time constant, because shapes on a TPU are static, but it comes from "
-                f"{_explain(x)}. Compute it from shapes and constants, pad to a fixed size and mask, or move the op "
-                "to the host with outside compilation"
+                f"{_explain(x)}",
+                "compute it from shapes and constants, pad to a fixed size and mask, or move the op to the host with "
+                "outside compilation",
             )
         if x.largest > MAX_CONSTANT_ELEMENTS:
             raise NotConstant(
                 f"{which} must be a compile-time constant, but computing it takes an array of {x.largest} elements, "
-                f"and the limit is {MAX_CONSTANT_ELEMENTS}. Pass the value itself"
+                f"and the limit is {MAX_CONSTANT_ELEMENTS}",
+                "pass the value itself",
             )
         return fold(x)
 
@@ -142,17 +145,17 @@ class Call:
         require(math.prod(sizes) < 1 << 63, f"the shape {list(sizes)} has too many elements")
         return sizes
 
-    def check(self, failed: Callable[[], Op], values: Op, message: str) -> None:
+    def check(self, failed: Callable[[], Op], values: Op, cause: str, remedy: str = "") -> None:
         """A test that only the host makes. A core carries on, as XLA does."""
         if self.program.host:
-            self.program.host.checks.append(Check(failed(), values, message))
+            self.program.host.checks.append(Check(failed(), values, cause, remedy))
 
     def check_indices(self, indices: Op, limits: int | Sequence[int]) -> None:
         def failed() -> Op:
             wide = indices.astype(np.int64)
             return (wide < 0) | (wide >= wide.like(limits))
 
-        self.check(failed, indices, f"the index {{}} is out of range for size {limits}. Clip or mask the indices")
+        self.check(failed, indices, f"the index {{}} is out of range for size {limits}", "clip or mask the indices")
 
 
 def _explain(x: Op) -> str:
@@ -163,9 +166,9 @@ def _explain(x: Op) -> str:
     return f"{' <- '.join(links)}, which is {_RUN_TIME_SOURCES.get(chain[-1].opcode, 'known only at run time')}"
 
 
-def require(holds: object, message: str) -> None:
+def require(holds: object, cause: str, remedy: str = "", code: str = "") -> None:
     if not holds:
-        raise BuildError(message)
+        raise BuildError(cause, remedy, code)
 
 
 def require_rank(x: Op, least: int, most: float = math.inf) -> None:

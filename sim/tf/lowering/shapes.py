@@ -61,7 +61,7 @@ class _Inference:
             pass
         except BuildError as error:
             if self.strict:
-                raise CompileError(f"{node.origin}: {error}.") from None
+                raise CompileError(error.finding(CompileError, node.origin)) from None
         count = len(node.dtypes)
         outputs = list(found) if found is not None and len(found) == count else [UNKNOWN] * count
         hints = node.attrs.get("_output_shapes") or node.attrs.get("output_shapes", ()) * (node.op in _STATES_SHAPES)

@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tpusim.channels.findings import Code
 from tpusim.devices.builder.ops import BuildError, Op
 from tpusim.tf.graph.ir import Node, Shape
-
-UNINITIALISED = "is uninitialised. Run its initializer first"
 
 
 class Failed:
@@ -31,7 +30,9 @@ class Variable:
         if isinstance(self.value, Failed):
             raise AlreadyReported
         if self.value is None:
-            raise BuildError(f"the variable '{self.name}' {UNINITIALISED}")
+            raise BuildError(
+                f"the variable '{self.name}' is uninitialised", "run its initializer first", Code.UNINITIALISED
+            )
         return self.value
 
 
@@ -97,6 +98,11 @@ def with_arrays(symbol: Symbol, arrays: Iterator[Op]) -> Symbol:
     if isinstance(symbol, TensorList):
         return symbol.mapped(lambda _: next(arrays))
     return next(arrays) if isinstance(symbol, Op) else symbol
+
+
+def strings_code(node: Node) -> Code:
+    """For a node that would have strings on a core."""
+    return Code.PADDED_STRINGS if node.op == "XlaSetDynamicDimensionSize" else Code.STRINGS_ON_CORE
 
 
 def describe(symbol: Symbol | None) -> str:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 from google.protobuf.message import DecodeError
 
 from tpusim.channels.faults import CompileError
+from tpusim.channels.findings import Finding
 from tpusim.devices.hardware.slices import Device, Slice
 from tpusim.tf.graph.calls import reachable_functions
 from tpusim.tf.graph.ir import Graph, Node
@@ -17,20 +18,20 @@ from tpusim.tf.passes.clusters import Cluster, bodies, clusters_in
 Coordinates: TypeAlias = tuple[int, ...]  # x, y, z, core
 
 
-def check_assignments(graph: Graph, tpu: Slice) -> list[str]:
+def check_assignments(graph: Graph, tpu: Slice) -> list[Finding]:
     """Every way in which a cluster names a device or a logical core that does not exist."""
-    problems: list[str] = []
+    problems: list[Finding] = []
     for body in bodies(graph):
         for cluster in clusters_in(body, graph):
             try:
                 assign_devices(cluster.node, tpu)
             except CompileError as error:
-                problems.append(str(error))
+                problems.extend(error.findings)
             problems.extend(_core_problems(cluster, graph))
     return problems
 
 
-def _core_problems(cluster: Cluster, graph: Graph) -> list[str]:
+def _core_problems(cluster: Cluster, graph: Graph) -> list[Finding]:
     count = cluster.node.attrs["num_cores_per_replica"]
     functions = (cluster.function, *reachable_functions(cluster.function.nodes, graph))
     named: dict[int, str] = {}
@@ -45,10 +46,18 @@ def _core_problems(cluster: Cluster, graph: Graph) -> list[str]:
         if colon and number.isdecimal() and len(number) < 10:
             named.setdefault(int(number), f"The host_compute_core entry '{text}'")
         else:
-            problems.append(f"Cluster '{cluster.name}' has the host_compute_core entry '{text}'. Write <label>:<core>.")
+            problems.append(
+                CompileError.finding(
+                    f"Cluster '{cluster.name}' has the host_compute_core entry '{text}'.",
+                    remedy="write <label>:<core>.",
+                )
+            )
     return problems + [
-        f"{user} names logical core {core}, but a replica of cluster '{cluster.name}' has {count} "
-        f"core{'s' * (count != 1)}. Name a core that exists, or raise num_cores_per_replica."
+        CompileError.finding(
+            f"{user} names logical core {core}, but a replica of cluster '{cluster.name}' has {count} "
+            f"core{'s' * (count != 1)}.",
+            remedy="name a core that exists, or raise num_cores_per_replica.",
+        )
         for core, user in named.items()
         if not 0 <= core < count
     ]
@@ -68,8 +77,8 @@ def assign_devices(node: Node, tpu: Slice) -> list[list[Device]]:
     if replicas * cores > len(tpu.devices):
         size = f"{replicas} replicas" + (f" of {cores} cores" if cores > 1 else "")
         raise CompileError(
-            f"{where} has {size}, but {tpu.name} has only {len(tpu.devices)} cores. "
-            "Use fewer replicas, or choose a larger slice with --tpu."
+            f"{where} has {size}, but {tpu.name} has only {len(tpu.devices)} cores.",
+            remedy="use fewer replicas, or choose a larger slice with --tpu.",
         )
     devices = _assigned(node, tpu, replicas * cores, where) if node.attrs["device_assignment"] else in_host_order(tpu)
     return [devices[replica * cores : (replica + 1) * cores] for replica in range(replicas)]
@@ -91,12 +100,15 @@ def _assigned(node: Node, tpu: Slice, count: int, where: str) -> list[Device]:
         )
     if len(set(wanted)) < count:
         twice = next(each for each in wanted if wanted.count(each) > 1)
-        raise CompileError(f"{where} assigns the core at {twice} twice. Give each logical core a core of its own.")
+        raise CompileError(
+            f"{where} assigns the core at {twice} twice.", remedy="give each logical core a core of its own."
+        )
     devices: dict[Coordinates, Device] = {(*each.coords, each.core_on_chip): each for each in tpu.devices}
     if absent := [each for each in wanted if each not in devices]:
         raise CompileError(
             f"{where} is assigned to the core at (x, y, z, core) = {absent[0]}, which {tpu.name} lacks: its last is "
-            f"{max(devices)}. Choose the slice that the graph was traced for with --tpu, or trace it again."
+            f"{max(devices)}.",
+            remedy="choose the slice that the graph was traced for with --tpu, or trace it again.",
         )
     # The graph's own feeds address cores by the task and ordinal that its topology gives them.
     listed, per_task = _topology(node, where)
@@ -104,7 +116,7 @@ def _assigned(node: Node, tpu: Slice, count: int, where: str) -> list[Device]:
         devices = {each: tpu.device_at(*divmod(index, per_task)) for index, each in enumerate(listed)}
     elif listed and (absent := [each for each in wanted if each not in listed]):
         raise CompileError(
-            f"{where} is assigned to the core at {absent[0]}, which its own topology lacks. Trace it again."
+            f"{where} is assigned to the core at {absent[0]}, which its own topology lacks.", remedy="trace it again."
         )
     return [devices[each] for each in wanted]
 
@@ -130,6 +142,8 @@ def _topology(node: Node, where: str) -> tuple[list[Coordinates], int]:
     try:
         proto = messages().TopologyProto.FromString(node.attrs["topology"])
     except DecodeError:
-        raise CompileError(f"{where} has a topology that is not a serialized TopologyProto. Trace it again.") from None
+        raise CompileError(
+            f"{where} has a topology that is not a serialized TopologyProto.", remedy="trace it again."
+        ) from None
     per_task = proto.num_tpu_devices_per_task
     return _coordinates(proto.device_coordinates, proto.num_tasks * per_task) or [], per_task

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tpusim.channels.faults import CompileError
+from tpusim.channels.findings import Finding
 from tpusim.tf.graph.calls import reachable_functions
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Body, Function, Graph, Node, Ref
@@ -29,14 +30,18 @@ _METADATA = "TPUReplicateMetadata"
 _BOUNDARY_OPS = ("TPUReplicatedInput", "TPUReplicatedOutput", "TPUCompilationResult")
 # A handle is no work for a core, so it is made outside, as the MLIR bridge does.
 _NEVER_MEMBERS = (*_BOUNDARY_OPS, *PARTITIONED_INPUTS, "VarHandleOp", "_Arg", "_TPUReplicate")
-_NESTED = "Replicated clusters cannot nest: call tpu.replicate or strategy.run once, from outside"
+_NESTED = "call tpu.replicate or strategy.run once, from outside, since clusters cannot nest"
 
 
 def encapsulate(graph: Graph) -> Graph:
     members = [node for body in bodies(graph) for node in body.nodes if node.attrs.get(CLUSTER)]
     inner = {function.name for function in reachable_functions(members, graph)}
     problems = [
-        f"{describe(node, name)} starts a cluster inside another. {_NESTED}."
+        CompileError.finding(
+            f"{describe(node, name)} starts a cluster inside another.",
+            remedy=f"{_NESTED}.",
+            places=[describe(node, name)],
+        )
         for name, function in graph.functions.items()
         if name in inner
         for node in function.nodes
@@ -51,7 +56,7 @@ def encapsulate(graph: Graph) -> Graph:
         try:
             return _Encapsulation(body, library).run()
         except CompileError as error:
-            problems.extend(finding.message for finding in error.findings)
+            problems.extend(error.findings)
             return body
 
     result = map_bodies(graph, in_body)
@@ -95,8 +100,8 @@ class _Encapsulation:
             return rewiring.finish(self._body, nodes)
         except CycleError as error:
             raise CompileError(
-                f"A cluster both feeds and needs the same ops outside it, through {', '.join(error.names[:6])}. "
-                "Run those ops with outside compilation, or split the cluster in two."
+                f"A cluster both feeds and needs the same ops outside it, through {', '.join(error.names[:6])}.",
+                remedy="run those ops with outside compilation, or split the cluster in two.",
             ) from None
 
     def _outside(self, node: Node) -> Node:
@@ -115,15 +120,14 @@ class _Encapsulation:
             return replace(without_attrs(node, CLUSTER), control=(), device="")
         return node
 
-    def _problems(self) -> list[str]:
+    def _problems(self) -> list[Finding]:
         problems = []
         for tag, members in self._members.items():
             metadata = [node for node in members if node.op == _METADATA]
             if len(metadata) != 1:
-                problems.append(
-                    f"Cluster '{tag}', which holds {describe(members[0], self._within)}, has {len(metadata)} "
-                    f"{_METADATA} nodes. It needs exactly one, as tpu.replicate writes it."
-                )
+                member = describe(members[0], self._within)
+                cause = f"Cluster '{tag}', which holds {member}, has {len(metadata)} {_METADATA} nodes."
+                problems.append(CompileError.finding(cause, "give it exactly one, as tpu.replicate does.", [member]))
             else:
                 problems.extend(self._count_problems(tag, metadata[0].attrs["num_replicas"]))
         for node in self._body.nodes:
@@ -135,28 +139,34 @@ class _Encapsulation:
                 problems.append(problem)
         return problems
 
-    def _escape_problem(self, ref: Ref, users_cluster: str | None, user: str) -> str | None:
+    def _escape_problem(self, ref: Ref, users_cluster: str | None, user: str) -> Finding | None:
         source = self._body.by_name[ref.node]
         if self._owner.get(ref.node, users_cluster) != users_cluster:
-            return (
-                f"{user} uses '{ref}' from inside cluster '{self._owner[ref.node]}'. "
-                f"Return that value from the replicated function instead. {_NESTED}."
+            return CompileError.finding(
+                f"{user} uses '{ref}' from inside cluster '{self._owner[ref.node]}'.",
+                remedy=f"return that value from the replicated function instead, and {_NESTED}.",
             )
         if source.op == "TPUReplicatedInput" and len(source.inputs) > 1 and users_cluster is None:
-            return f"{user} is in no cluster, but uses the per-replica value '{ref}'. Use one replica's input instead."
+            return CompileError.finding(
+                f"{user} is in no cluster, but uses the per-replica value '{ref}'.",
+                remedy="use one replica's input instead.",
+            )
         return None
 
-    def _count_problems(self, tag: str, replicas: int) -> list[str]:
+    def _count_problems(self, tag: str, replicas: int) -> list[Finding]:
         if replicas < 1:
-            return [f"Cluster '{tag}' has {replicas} replicas. It needs at least one."]
+            return [CompileError.finding(f"Cluster '{tag}' has {replicas} replicas.", "give it at least one.")]
         sources = (self._body.by_name[name] for name in unique(r.node for n in self._members[tag] for r in n.inputs))
         counts = [(node, len(node.dtypes), replicas) for node in self._exits[tag]]
         for node in sources:
             if node.op == "TPUReplicatedInput":
                 counts.append((node, len(node.inputs), 1 if node.attrs["is_packed"] else replicas))
         return [
-            f"{describe(node, self._within)} has {count} values, but cluster '{tag}' needs {wanted}. "
-            "Give one for each replica, or one in all if it is packed."
+            CompileError.finding(
+                f"{describe(node, self._within)} has {count} values, but cluster '{tag}' needs {wanted}.",
+                remedy="give one for each replica, or one in all if it is packed.",
+                places=[describe(node, self._within)],
+            )
             for node, count, wanted in counts
             if count != wanted
         ]

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from tpusim.channels.faults import CompileError
+from tpusim.channels.findings import Finding
 from tpusim.tf.graph.calls import WHILE_OPS, has_state
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Function, FunctionRef, Graph, Node, Ref, Shape
@@ -39,7 +40,7 @@ class Extraction:
 
     cluster: Cluster
     library: Library
-    problems: list[str]
+    problems: list[Finding]
     keys: Names = field(default_factory=Names)
     shape_graphs: list[Callable[[], Function]] = field(default_factory=list)
 
@@ -56,7 +57,7 @@ def _split(extraction: Extraction, halves: Halves) -> Halves:
 
 
 def extract_outside_compilation(graph: Graph, split: Callable[[Extraction, Halves], Halves] = _split) -> Graph:
-    problems: list[str] = []
+    problems: list[Finding] = []
 
     def in_cluster(cluster: Cluster, site: Site) -> Cluster:
         if PRIVATE not in cluster.function.attrs:
@@ -285,6 +286,10 @@ class Splitter:
         for ref in refs:
             if not can_transfer(dtype := self._function.dtype(ref)):
                 self._extraction.problems.append(
-                    f"{describe(self._function.by_name[ref.node])} gives a {dtype} that would have to pass between a "
-                    f"core and host cluster '{label}', and a channel carries only numbers. Keep its uses on one side."
+                    CompileError.finding(
+                        f"{describe(self._function.by_name[ref.node])} gives a {dtype} that would have to pass "
+                        f"between a core and host cluster '{label}', and a channel carries only numbers.",
+                        remedy="keep its uses on one side.",
+                        places=[describe(self._function.by_name[ref.node])],
+                    )
                 )

@@ -42,13 +42,17 @@ class _Expansion:
         if len(node.inputs) != len(takes) + len(gives) or node.attrs["Tin"][: len(takes)] != takes:
             raise CompileError(
                 f"{describe(node)} must take the {len(takes)} inputs of '{ref.name}', then a gradient for each of its "
-                f"{len(gives)} outputs."
+                f"{len(gives)} outputs.",
+                places=[describe(node)],
             )
         gradient = graph.functions.get(graph.gradients.get(ref.name, "")) or self._derive(forward, node)
         if gradient is None:
             return node
         if function_type(gradient) != (node.attrs["Tin"], node.attrs["Tout"]):
-            raise CompileError(f"{describe(node)} does not have the types of the gradient function '{gradient.name}'.")
+            raise CompileError(
+                f"{describe(node)} does not have the types of the gradient function '{gradient.name}'.",
+                places=[describe(node)],
+            )
         attrs = {**node.attrs, "f": FunctionRef(gradient.name)}
         call = make_node(node.name, "StatefulPartitionedCall", node.inputs, attrs, control=node.control)
         return replace(call, device=node.device, source=node.source)
@@ -75,10 +79,13 @@ def _one_op(node: Node, ref: FunctionRef) -> Function:
     """`f` may name an op instead of a function."""
     declared = signature(ref.name)
     if declared is None:
-        raise CompileError(f"{describe(node)} differentiates '{ref.name}', which is neither a function nor an op.")
+        raise CompileError(
+            f"{describe(node)} differentiates '{ref.name}', which is neither a function nor an op.",
+            places=[describe(node)],
+        )
     attrs = declared.with_defaults(ref.attrs)
     if problem := attrs_problem(declared, attrs):
-        raise CompileError(f"{describe(node)} differentiates a {ref.name} that {problem}.")
+        raise CompileError(f"{describe(node)} differentiates a {ref.name} that {problem}.", places=[describe(node)])
     dtypes = flat_dtypes(declared.inputs, attrs)
     arguments = [make_node(f"x{i}", "_Arg", attrs={"T": dtype, "index": i}) for i, dtype in enumerate(dtypes)]
     op = make_node("y", ref.name, [Ref(each.name) for each in arguments], attrs, source=node.source)

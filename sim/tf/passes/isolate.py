@@ -77,8 +77,9 @@ class _Isolation:
         self._copies += 1
         if self._copies > MAX_COPIES:
             raise CompileError(
-                f"Cluster '{self._cluster}' has more than {MAX_COPIES} call sites that may involve the host, "
-                "which is the limit. Write repeated calls as a loop."
+                f"Cluster '{self._cluster}' has more than {MAX_COPIES} call sites that may involve the host, which is "
+                "the limit.",
+                remedy="write repeated calls as a loop.",
             )
         rewiring, names = Rewiring(), Names(function.by_name)
         nodes: list[Node] = []

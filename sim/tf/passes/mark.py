@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import count
 
 from tpusim.channels.faults import CompileError
+from tpusim.channels.findings import Finding
 from tpusim.tf.graph.calls import WHILE_OPS, reachable_functions
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Function, Graph, Node, Ref, Shape
@@ -12,24 +13,26 @@ from tpusim.tf.graph.ops import compiles_for_tpu
 from tpusim.tf.graph.verify import describe
 from tpusim.tf.graph.vocabulary import CORE_ONLY, LABEL, MOVED_SHAPE, PRIVATE, first_argument, on_host
 from tpusim.tf.lowering.precision import is_product
+from tpusim.tf.lowering.values import strings_code
 from tpusim.tf.passes.clusters import Cluster, Site, map_clusters
 from tpusim.tf.passes.edit import Names, outputs, with_attrs, without_attrs
 from tpusim.tf.passes.isolate import passes_on, private_functions
 from tpusim.tf.passes.variable_uses import Place, variable_uses
 
 _TO_THE_HOST = (
-    "Wrap it in tf.compat.v1.tpu.outside_compilation, or call tf.config.set_soft_device_placement(True) before tracing"
+    "wrap it in tf.compat.v1.tpu.outside_compilation, or call tf.config.set_soft_device_placement(True) before tracing"
 )
-_V1_CONTROL_FLOW = "Call tf.compat.v1.enable_control_flow_v2() before building the graph"
+_OFF_THE_HOST = "move it out of the outside-compiled code, and out of any loop or branch that carries strings"
+_V1_CONTROL_FLOW = "call tf.compat.v1.enable_control_flow_v2() before building the graph"
 _NEVER_IN_A_CLUSTER = {
-    "Placeholder": "Make it outside the replicated function, and pass it in",
+    "Placeholder": "make it outside the replicated function, and pass it in",
     "Switch": _V1_CONTROL_FLOW,
     "Merge": _V1_CONTROL_FLOW,
 }
 
 
 def mark_host_ops(graph: Graph) -> Graph:
-    problems: list[str] = []
+    problems: list[Finding] = []
 
     def in_cluster(cluster: Cluster, site: Site) -> Cluster:
         if PRIVATE not in cluster.function.attrs:
@@ -45,6 +48,15 @@ def mark_host_ops(graph: Graph) -> Graph:
     if problems:
         raise CompileError(*dict.fromkeys(problems))
     return result
+
+
+def _refusal(node: Node, cause: str, remedy: str, code: str = "") -> Finding:
+    return CompileError.finding(cause, f"{remedy}.", [describe(node)], code=code)
+
+
+def _has_strings(place: Place) -> bool:
+    function, node = place
+    return DType.STRING in node.dtypes or DType.STRING in map(function.dtype, node.inputs)
 
 
 def _lacks_shapes(node: Node) -> bool:
@@ -70,7 +82,7 @@ class _Marking:
             for inner in () if place in self._host else private_functions(node, self._graph):
                 yield from self._walk(inner)
 
-    def run(self) -> list[str]:
+    def run(self) -> list[Finding]:
         reasons = {place: reason for place in self._places if (reason := self._why_not_on_a_core(place))}
         may_move = self._cluster.node.attrs["allow_soft_placement"]
         self._host.update(place for place in self._places if on_host(place.node))
@@ -83,16 +95,17 @@ class _Marking:
             node = place.node
             where = f"{describe(node)} in cluster '{self._cluster.name}'"
             if node.op in _NEVER_IN_A_CLUSTER:
-                problems.append(f"{where} cannot be compiled. {_NEVER_IN_A_CLUSTER[node.op]}.")
+                problems.append(_refusal(node, f"{where} cannot be compiled.", _NEVER_IN_A_CLUSTER[node.op]))
             elif place not in self._host and place in reasons:
-                problems.append(f"{where} cannot run on a TPU core: {reasons[place]}. {_TO_THE_HOST}.")
-            elif place in self._host:
-                problems.extend(
-                    f"{describe(each)} runs only on a TPU core, but {'it' if each is node else where} is on the host. "
-                    "Move it out of the outside-compiled code, and out of any loop or branch that carries strings."
-                    for each in self._with_inner_nodes(node)
-                    if each.op in CORE_ONLY
+                code = strings_code(node) if _has_strings(place) else ""
+                problems.append(
+                    _refusal(node, f"{where} cannot run on a TPU core: {reasons[place]}.", _TO_THE_HOST, code)
                 )
+            elif place in self._host:
+                for each in (each for each in self._with_inner_nodes(node) if each.op in CORE_ONLY):
+                    holder = "it" if each is node else where
+                    cause = f"{describe(each)} runs only on a TPU core, but {holder} is on the host."
+                    problems.append(_refusal(each, cause, _OFF_THE_HOST))
         return problems
 
     def marked_functions(self) -> list[Function]:
@@ -119,7 +132,7 @@ class _Marking:
         return [node, *(inner for function in reachable_functions([node], self._graph) for inner in function.nodes)]
 
     def _why_not_on_a_core(self, place: Place) -> str | None:
-        function, node = place
+        node = place.node
         if node.op == "_Arg" or on_host(node):
             return None
         if inner := private_functions(node, self._graph):
@@ -127,7 +140,7 @@ class _Marking:
             if any(node.op not in WHILE_OPS or not passes_on(inner[1], slot) for slot in slots):
                 return "it gives a string"
             return None
-        if DType.STRING in node.dtypes or DType.STRING in map(function.dtype, node.inputs):
+        if _has_strings(place):
             return "it works on strings"
         return None if compiles_for_tpu(node.op) or node.op in self._graph.functions else f"{node.op} has no TPU kernel"
 

@@ -1,6 +1,7 @@
 """Host code as the MLIR bridge leaves it: written once for all replicas, with placeholders for the key and the core."""
 
 from tpusim.channels.faults import CompileError
+from tpusim.channels.findings import Finding
 from tpusim.tf.graph.calls import reachable_functions
 from tpusim.tf.graph.ir import Body, Function, Graph, Node
 from tpusim.tf.graph.ops import make_node
@@ -23,10 +24,14 @@ def adopt_host_code(graph: Graph) -> Graph:
     return map_bodies(graph, _adopt) if has_placeholders else graph
 
 
-def _refusals(body: Body, graph: Graph) -> list[str]:
+def _refusals(body: Body, graph: Graph) -> list[Finding]:
     problems = [
-        f"{describe(node)} holds a program that the bridge has already serialized for a TPU's runtime, which tpusim "
-        "does not read. Run the graph as it was before the bridge."
+        CompileError.finding(
+            f"{describe(node)} holds a program that the bridge has already serialized for a TPU's runtime, which "
+            "tpusim does not read.",
+            remedy="run the graph as it was before the bridge.",
+            places=[describe(node)],
+        )
         for node in body.nodes
         if node.op == "_TPUCompileMlir"
     ]
@@ -37,9 +42,12 @@ def _refusals(body: Body, graph: Graph) -> list[str]:
                 n for f in functions for n in f.nodes if n.attrs.get(_MAP) or n.attrs.get("manual_sharding") is True
             ]
             problems += [
-                f"{describe(node)} is map outside compilation, which gives the host each of {cores} cores' shards in "
-                "turn. tpusim does not model manual sharding. Use tf.compat.v1.tpu.outside_compilation on the whole "
-                "tensor."
+                CompileError.finding(
+                    f"{describe(node)} is map outside compilation, which gives the host each of {cores} cores' shards "
+                    "in turn. tpusim does not model manual sharding.",
+                    remedy="use tf.compat.v1.tpu.outside_compilation on the whole tensor.",
+                    places=[describe(node)],
+                )
                 for node in mapped[:1]
             ]
     return problems
@@ -81,20 +89,25 @@ def _adopt(body: Body, library: Library) -> Body:
 def _checked(placeholder: Node, users: list[Node], body: Body, owners: list[Cluster]) -> Cluster:
     if len(owners) != 1:
         raise CompileError(
-            f"{describe(placeholder)} is used with the program keys of {len(owners)} clusters. Put it in the function "
-            "that holds its cluster, and use it with that cluster's key alone."
+            f"{describe(placeholder)} is used with the program keys of {len(owners)} clusters.",
+            remedy="put it in the function that holds its cluster, and use it with that cluster's key alone.",
+            places=[describe(placeholder)],
         )
     (cluster,), core = owners, placeholder.attrs["logical_core"]
     if not 0 <= core < (cores := cluster.node.attrs["num_cores_per_replica"]):
         raise CompileError(
             f"{describe(placeholder)} names logical core {core}, but a replica of cluster '{cluster.name}' has "
-            f"{cores}. Name a core that exists."
+            f"{cores}.",
+            remedy="name a core that exists.",
+            places=[describe(placeholder)],
         )
     returned = {ref.node for ref in body.results} if isinstance(body, Function) and cluster.replicas > 1 else set()
     for user in users:
         if user.op == "_TPUReplicate" or user.name in returned:
             raise CompileError(
                 f"{describe(user)} takes a value out of the host code that runs once for each replica of cluster "
-                f"'{cluster.name}'. Send the value to the core, and return it from the cluster."
+                f"'{cluster.name}'.",
+                remedy="send the value to the core, and return it from the cluster.",
+                places=[describe(user)],
             )
     return cluster

@@ -37,8 +37,8 @@ def rewrite_clusters(graph: Graph, tpu: Slice) -> Graph:
             return Rewiring().finish(body, (new for node in body.nodes for new in replacements.get(node.name, [node])))
         except CycleError as error:
             raise CompileError(
-                f"A cluster's input waits for that cluster's own host transfers, through {', '.join(error.names[:6])}. "
-                "Send the value with _XlaSendFromHost instead."
+                f"A cluster's input waits for that cluster's own host transfers, through {', '.join(error.names[:6])}.",
+                remedy="send the value with _XlaSendFromHost instead.",
             ) from None
 
     return map_bodies(graph, in_body)
@@ -102,7 +102,9 @@ def key_placeholders(body: Body, clusters: Sequence[Cluster], graph: Graph) -> d
         if len(matching) != 1:
             raise CompileError(
                 f"{describe(body.by_name[name])} is a program key, but {len(matching)} clusters use its channels "
-                f"({', '.join(sorted(keys))}). Set its {KEY_OWNER} attribute to the name of its cluster."
+                f"({', '.join(sorted(keys))}).",
+                remedy=f"set its {KEY_OWNER} attribute to the name of its cluster.",
+                places=[describe(body.by_name[name])],
             )
         found[name] = matching[0]
     return found

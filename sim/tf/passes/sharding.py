@@ -28,8 +28,8 @@ def join_partitions(graph: Graph) -> Graph:
     nodes = [n for body in bodies(graph) for n in body.nodes if n.op in (*PARTITIONED_INPUTS, *PARTITIONED_OUTPUTS)]
     if not nodes:
         return graph
-    if problems := [f"{describe(node)} {problem}." for node in nodes if (problem := _layout_problem(node))]:
-        raise CompileError(*problems)
+    if problems := [(describe(node), *problem) for node in nodes if (problem := _layout_problem(node))]:
+        raise CompileError(*(CompileError.finding(f"{at} {cause}.", f"{fix}.", [at]) for at, cause, fix in problems))
     return map_bodies(map_clusters(graph, _join_variables), _replace_markers)
 
 
@@ -38,17 +38,18 @@ def _is_replicated(marker: Node) -> bool:
     return marker.attrs.get("partition_dim") == -1 or marker.attrs.get("partition_dims") == ()
 
 
-def _layout_problem(marker: Node) -> str | None:
+def _layout_problem(marker: Node) -> tuple[str, str] | None:
+    """Its cause and remedy."""
     count = marker.attrs.get("N") or marker.attrs["num_splits"]
     dims = marker.attrs.get("partition_dims", ())
     if marker.attrs.get("partition_dim", 0) < -1:
-        return f"has partition_dim {marker.attrs['partition_dim']}. Give an axis, or -1 for a copy on each core"
+        return f"has partition_dim {marker.attrs['partition_dim']}", "give an axis, or -1 for a copy on each core"
     if marker.attrs.get("is_packed") and (dims or count != 1):
-        return "is packed, which tpusim supports only for one input that is the same on each core. List the pieces"
+        return "is packed, which tpusim supports only for one input that is the same on each core", "list the pieces"
     if dims and (min(dims) < 1 or math.prod(dims) != count):
-        return f"has {count} pieces, but partition_dims {list(dims)}. Their product must be the number of pieces"
+        return f"has {count} pieces, but partition_dims {list(dims)}", "make their product the number of pieces"
     if marker.op in PARTITIONED_OUTPUTS and marker.attrs["T"] is DType.RESOURCE and not _is_replicated(marker):
-        return "splits a handle. Return the variable's value instead"
+        return "splits a handle", "return the variable's value instead"
     return None
 
 
@@ -113,13 +114,16 @@ def _check_alike(cluster: Cluster, first: Node, markers: Sequence[Node]) -> None
     if not first.attrs.get("is_packed") and len(first.inputs) != cores:
         raise CompileError(
             f"{describe(first)} has {len(first.inputs)} pieces, but a replica of cluster '{cluster.name}' has {cores} "
-            f"core{'s' * (cores != 1)}. Give one piece for each core."
+            f"core{'s' * (cores != 1)}.",
+            remedy="give one piece for each core.",
+            places=[describe(first)],
         )
     for other in markers:
         if other.op != first.op or any(other.attrs.get(name) != first.attrs.get(name) for name in _LAYOUT_ATTRS):
             raise CompileError(
                 f"{describe(first)} and {describe(other)} are one input of cluster '{cluster.name}' on two replicas, "
-                "but are partitioned differently. Replicas share one program, so give them the same attributes."
+                "but are partitioned differently. Replicas share one program, so give them the same attributes.",
+                places=[describe(first), describe(other)],
             )
 
 

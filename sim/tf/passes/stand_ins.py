@@ -85,7 +85,9 @@ class _StandIn:
         if "_handle_dtypes" not in variable.attrs:
             raise CompileError(
                 f"{describe(self._node)} shares the variable '{variable.name}' between a core and the host, and its "
-                "type is not known. Pass the variable's value instead of its handle."
+                "type is not known.",
+                remedy="pass the variable's value instead of its handle.",
+                places=[describe(self._node)],
             )
         self._dtype: DType = variable.attrs["_handle_dtypes"][0]
         self._shape: Shape = variable.attrs["_handle_shapes"][0]

@@ -108,7 +108,7 @@ def explained(report: Report, launches: Launches, chip: Chip, on_host: Assumed |
 def _listing(kind: str, what: str, places: Iterable[str], fix: str) -> Iterator[Finding]:
     if distinct := list(dict.fromkeys(places)):
         more = [f"and {len(distinct) - _PLACES_MAX} more"] if len(distinct) > _PLACES_MAX else []
-        yield Finding(kind, "\n  ".join([f"{what}:", *distinct[:_PLACES_MAX], *more, f"fix: {fix}."]))
+        yield Finding(kind, f"{what}:", f"{fix}.", distinct, [*distinct[:_PLACES_MAX], *more])
 
 
 def _recomputation(launches: Launches) -> Iterator[Finding]:

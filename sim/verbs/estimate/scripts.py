@@ -31,8 +31,8 @@ from tpusim.verbs.estimate.priced import Assumed, Launches, Priced
 _ZEROS = Finding(
     "values_are_zeros",
     "The cores computed nothing: every result that the script saw was zero, and no host callback ran. What it printed "
-    "of them means nothing, and where it chose by them, the estimate is of the path that zeros take.\n"
-    "  fix: count steps in Python, and use `tpusim run` for values.",
+    "of them means nothing, and where it chose by them, the estimate is of the path that zeros take.",
+    remedy="count steps in Python, and use `tpusim run` for values.",
 )
 
 
@@ -57,11 +57,13 @@ class ScriptEstimator:
     def conclude(self, report: Report, tpu: Slice) -> Estimate:
         findings = [*report.findings, _ZEROS] if self.launches else [*report.findings]
         if self._launches_left < 0:
-            message = (
-                f"The script was stopped after {self._max_launches:,} launches, and the totals cover only those.\n"
-                "  fix: give it fewer steps, or raise --max-launches."
+            findings.append(
+                Finding(
+                    "stopped",
+                    f"The script was stopped after {self._max_launches:,} launches, and the totals cover only those.",
+                    remedy="give it fewer steps, or raise --max-launches.",
+                )
             )
-            findings.append(Finding("stopped", message))
         report = replace(report, findings=tuple(findings), launches=min(report.launches, self._max_launches))
         return explained(report, self.launches, next((priced.chip for priced in self.launches), tpu.chip), self.assumed)
 

@@ -59,11 +59,12 @@ class Explorer:
         report = replace(shown.report, findings=(*shown.report.findings, *notes))
         if report.ok and (found := self._difference(shown)):
             what, usual, other = found
-            message = (
-                f"The order of host events changes {what}.\n  usual order: {usual}\n  this order:  {other}\n"
-                "  fix: order the events below with a control dependency, or make one op do the whole update."
+            fault = OrderDependent(
+                f"The order of host events changes {what}.",
+                remedy="order the events below with a control dependency, or make one op do the whole update.",
+                details=[f"usual order: {usual}", f"this order:  {other}"],
             )
-            report = with_fault(report, OrderDependent(message))
+            report = with_fault(report, fault)
         if record:
             verdict: dict[str, Any] = {"status": report.status, "findings": report.findings}
             recorded(record, lambda harness: replace(self._attempt(shown.make_policy, harness).report, **verdict))
@@ -143,11 +144,11 @@ class Explorer:
         if attempt is self._usual:
             return Finding("schedule", "It fails in the usual order, so `tpusim run` shows it too.")
         last_overtaker = dict(attempt.trace.overtakers)
-        lines = [f"  {delayed} runs after {overtaker}" for delayed, overtaker in last_overtaker.items()]
+        lines = [f"{delayed} runs after {overtaker}" for delayed, overtaker in last_overtaker.items()]
         if len(lines) > _SHOWN_MAX:
-            lines[_SHOWN_MAX:] = [f"  and {len(lines) - _SHOWN_MAX} more"]
+            lines[_SHOWN_MAX:] = [f"and {len(lines) - _SHOWN_MAX} more"]
         heading = f"It takes {counted(len(last_overtaker), 'change')} to the usual order; --record saves it for replay:"
-        return Finding("schedule", "\n".join([heading, *lines]))
+        return Finding("schedule", heading, places=list(last_overtaker), details=lines)
 
     def _coverage(self, stopped_early: bool) -> str:
         runs = counted(self._runs, "run")

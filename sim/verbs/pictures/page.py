@@ -104,18 +104,14 @@ def _comparison(report: Report) -> str:
 def _findings(report: Report) -> str:
     cards = []
     for finding in report.findings:
-        first, *rest = finding.message.split("\n")
-        lines = map(_finding_line, rest)
+        first, *rest = finding.cause.split("\n")
+        lines = [f'<p class="more">{escaped(line)}</p>' for line in (*rest, *finding.details)]
+        lines += [f'<p class="fix">fix: {escaped(finding.remedy)}</p>'] if finding.remedy else []
         cards.append(
             f'<article class="{"bad" if finding.kind == report.status else "warn"}">'
             f"<h3>{escaped(finding.kind.replace('_', ' '))}</h3><p>{escaped(first)}</p>{''.join(lines)}</article>"
         )
     return _section("findings", "Findings", *cards) if cards else ""
-
-
-def _finding_line(line: str) -> str:
-    role = "fix" if line.lstrip().startswith("fix:") else "more"
-    return f'<p class="{role}">{escaped(line.removeprefix("  "))}</p>'
 
 
 def _hang(report: Report) -> str:

@@ -1,6 +1,7 @@
 """Saying where two runs first differ, or that it cannot be told whether they do."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tpusim.channels.faults import Fault, InputError, Unverified
@@ -91,11 +92,11 @@ class Comparison:
 
     def _doubt(self) -> Finding | None:
         if self._drift:
-            message = (
-                f"Values drift apart, so from there on only the course of the run was checked. {self._drift}\n"
-                "  fix: to check the values, replay where JAX is installed, or record with --executor numpy."
+            return Finding(
+                "values_drift",
+                f"Values drift apart, so from there on only the course of the run was checked. {self._drift}",
+                remedy="to check the values, replay where JAX is installed, or record with --executor numpy.",
             )
-            return Finding("values_drift", message)
         if not self._unchecked:
             return None
         cause, fix = (
@@ -106,11 +107,12 @@ class Comparison:
                 "record it again with this release, from a version of the program that you trust",
             )
         )
-        message = (
-            f"Some messages or results ({self._unchecked:,}) differ in their bits, and {cause}. "
-            f"The first is {self._first_unchecked}.\n  fix: {fix}."
+        return Finding(
+            "not_compared",
+            f"Some messages or results ({self._unchecked:,}) differ in their bits, and {cause}. The first is "
+            f"{self._first_unchecked}.",
+            remedy=f"{fix}.",
         )
-        return Finding("not_compared", message)
 
     def missing(self, old: Seen, step: int) -> Diverged:
         return self.fault(old, step, "the event", "it happens", "it does not")
@@ -119,16 +121,16 @@ class Comparison:
         return self.fault(new, step, "the event", "it does not happen", "it does")
 
     def fault(self, event: Seen, step: int, what: str, old: str, new: str) -> Diverged:
-        return self.overall(f"{_where(event, step)}: {what}", old, new)
+        return self.overall(f"{_where(event, step)}: {what}", old, new, [event.place])
 
-    def overall(self, where: str, old: str, new: str) -> Diverged:
+    def overall(self, where: str, old: str, new: str, places: Sequence[str] = ()) -> Diverged:
         width = max(len(self.old_name), len(self.new_name)) + 2
-        values = f"  {self.old_name + ':':<{width}}{old}\n  {self.new_name + ':':<{width}}{new}"
+        details = [f"{self.old_name + ':':<{width}}{old}", f"{self.new_name + ':':<{width}}{new}"]
         if all(self.software) and len(set(self.software)) > 1:
-            values += "\n  The first ran with {}, and the second with {}.".format(*self.software)
+            details.append("The first ran with {}, and the second with {}.".format(*self.software))
         remedy = "raise the tolerance" if self.tolerance else "pass a tolerance"
         fix = f"if the CPU or the executor differs, {remedy}. Otherwise this is where the runs part."
-        return Diverged(f"The first difference is {where}.\n{values}\n  fix: {fix}")
+        return Diverged(f"The first difference is {where}.", remedy=fix, places=places, details=details)
 
 
 def _where(event: Seen, step: int) -> str:

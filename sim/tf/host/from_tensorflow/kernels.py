@@ -49,19 +49,19 @@ class Kernels:
         return self.is_shared and not tf.config.experimental.tensor_float_32_execution_enabled()
 
     @staticmethod
-    def why_not(node: Node, graph: Graph) -> str | None:
-        """What keeps TensorFlow from running a node on the host, if anything does."""
+    def why_not(node: Node, graph: Graph) -> tuple[str, str] | None:
+        """What keeps TensorFlow from running a node on the host, if anything does, and the remedy."""
         if any(inner.op == "_Execute" for each in reachable_functions([node], graph) for inner in each.nodes):
             return (
-                "runs a function that holds a TPU cluster, which cannot be launched from inside a TensorFlow kernel.\n"
-                "  fix: loop over `iter(dataset)`, not over the dataset itself."
+                "runs a function that holds a TPU cluster, which cannot be launched from inside a TensorFlow kernel.",
+                "loop over `iter(dataset)`, not over the dataset itself.",
             )
         if node.op != "SymbolicGradient" and not private.has_cpu_kernel(node.op):
-            return "is on the host, and TensorFlow has no CPU kernel for it.\n  fix: use it only inside a TPU cluster."
+            return "is on the host, and TensorFlow has no CPU kernel for it.", "use it only inside a TPU cluster."
         if private.takes_references(node.op):
             return (
-                "works on a TensorFlow 1 reference variable, which is not supported.\n"
-                "  fix: call tf.compat.v1.enable_resource_variables() before building the graph."
+                "works on a TensorFlow 1 reference variable, which is not supported.",
+                "call tf.compat.v1.enable_resource_variables() before building the graph.",
             )
         return None
 
@@ -111,7 +111,7 @@ class Kernels:
             outputs = private.execute(node.op, attrs, list(map(tensorflow_value, inputs, dtypes)), len(node.dtypes))
         except tf.errors.OpError as error:
             message = brief(error).replace(self._container, "")
-            raise RuntimeFault(f"{node.origin} failed on the host: {message}.") from error
+            raise RuntimeFault(f"{node.origin} failed on the host: {message}.", places=[node.origin]) from error
         for variable, twin in ours.items():
             variable.mirror = twin.mirror
         return [host_value(output, dtype, self._heap) for output, dtype in zip(outputs, node.dtypes, strict=True)]

@@ -29,7 +29,8 @@ def lower(c: Call) -> list[Symbol]:
         raise AlreadyReported
     require(
         DType.VARIANT not in c.node.dtypes and not any(isinstance(symbol, TensorList) for symbol in c.inputs),
-        "a TPU supports it, but tpusim cannot give it a tensor list or an optional. Stack the list first",
+        "a TPU supports it, but tpusim cannot give it a tensor list or an optional",
+        "stack the list first",
     )
     if any(isinstance(symbol, Deferred) for symbol in c.inputs):
         return _defer(c)
@@ -53,8 +54,8 @@ def settle(c: Call, value: Deferred) -> Op:
     except DynamicSize:
         raise BuildError(
             f"it is given a tensor whose size depends on values, from {_first_dynamic(value).origin}. tpusim follows "
-            "such a size only through plain ops and calls. Reduce or scatter the tensor to a fixed shape first, "
-            "or keep its size fixed and mask"
+            "such a size only through plain ops and calls",
+            "reduce or scatter the tensor to a fixed shape first, or keep its size fixed and mask",
         ) from None
 
 

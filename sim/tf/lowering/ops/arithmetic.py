@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tpusim.channels.findings import Code
 from tpusim.devices.builder.arrays import bitcast, require_same_shape
 from tpusim.devices.builder.ops import BuildError, Op, broadcast_shape
 from tpusim.devices.builder.reductions import is_integer, limits
@@ -179,14 +180,14 @@ for _formulas, _as_rule in ((_EXACT, _as_it_is), (_COMPOUND, in_float32)):
 @family(*_DIVISIONS, elementwise=True)
 def divide(c: Call, x: Op, y: Op) -> Op:
     if is_integer(y.dtype) and x.size:
-        c.check(lambda: y.eq(0), y, "integer division by zero. Guard the divisor")
+        c.check(lambda: y.eq(0), y, "integer division by zero", "guard the divisor")
     return _DIVISIONS[c.node.op](x, y)
 
 
 @family("Pow", elementwise=True)
 def power(c: Call, x: Op, y: Op) -> Op:
     if is_integer(y.dtype):
-        c.check(lambda: y < 0, y, "an integer cannot be raised to the negative power {}. Cast it to a float")
+        c.check(lambda: y < 0, y, "an integer cannot be raised to the negative power {}", "cast it to a float")
     return x**y
 
 
@@ -250,7 +251,12 @@ def truth(x: Op) -> Op:
     """TensorFlow's rule: a scalar is true unless zero, and anything else unless empty."""
     if x.rank:
         return x.builder.constant(x.size > 0)
-    require(not x.dtype.hasobject, "its predicate is a string, which a TPU core cannot hold. Use a boolean")
+    require(
+        not x.dtype.hasobject,
+        "its predicate is a string, which a TPU core cannot hold",
+        "use a boolean",
+        Code.STRINGS_ON_CORE,
+    )
     return x if x.dtype == np.bool_ else x.ne(0)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tpusim.channels.findings import Code
 from tpusim.devices.builder import control as hlo
 from tpusim.devices.builder.arrays import move_axis, replaced
 from tpusim.devices.builder.ops import BuildError, Op
@@ -18,20 +19,25 @@ transfers = Family("Host transfers", on_host=False, forwards=True)
 collectives = Family("Feeds and collectives", on_host=False)
 
 COST_ESTIMATE = "cost_estimate_ns"
-NEEDS_STATIC_SHAPE = "a core can receive only a shape known at compile time"
 
 
 def _require_static(shape: Shape, what: str) -> None:
-    remedy = "Pad it to a fixed size, or state its shape with tf.ensure_shape"
-    require(shape.is_known, f"{what} has shape {shape}, and {NEEDS_STATIC_SHAPE}. {remedy}")
+    remedy = "pad it to a fixed size, or state its shape with tf.ensure_shape"
+    require(
+        shape.is_known,
+        f"{what} has shape {shape}, and a core can receive only a shape known at compile time",
+        remedy,
+        Code.UNKNOWN_HOST_SHAPE,
+    )
 
 
 def _static_types(dtypes: Sequence[DType], shapes: Sequence[Shape], source: str) -> list[ArrayType]:
-    require(len(shapes) == len(dtypes), f"it has {len(shapes)} shapes for {len(dtypes)} results. Give one for each")
+    require(len(shapes) == len(dtypes), f"it has {len(shapes)} shapes for {len(dtypes)} results", "give one for each")
     for index, (dtype, shape) in enumerate(zip(dtypes, shapes, strict=True)):
         require(
             not dtype.numpy.hasobject,
-            f"result {index} from {source} is a {dtype}, which a TPU core cannot hold. Keep its users on the host",
+            f"result {index} from {source} is a {dtype}, which a TPU core cannot hold",
+            "keep its users on the host",
         )
         _require_static(shape, f"result {index} from {source}")
     return [ArrayType(dtype.numpy, shape.dims or ()) for dtype, shape in zip(dtypes, shapes, strict=True)]
@@ -41,7 +47,7 @@ def _send(symbol: Symbol, key: str) -> None:
     if isinstance(symbol, Op) and not symbol.dtype.hasobject:
         hlo.send_to_host(symbol, key)
     elif not isinstance(symbol, Failed):
-        raise BuildError(f"a TPU core cannot send {describe(symbol)} to the host. Make that value on the host")
+        raise BuildError(f"a TPU core cannot send {describe(symbol)} to the host", "make that value on the host")
 
 
 def _inferred_shapes(c: Call, function_name: str, key: str) -> Sequence[Shape]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
+from tpusim.channels.findings import Code
 from tpusim.devices.builder.constants import fold_scalar
 from tpusim.devices.builder.control import Region, conditional, while_loop
 from tpusim.devices.builder.ops import BuildError, Op
@@ -51,7 +52,9 @@ def _carried(symbols: Sequence[Symbol | None]) -> list[Op]:
     arrays = [array for symbol in symbols for array in arrays_of(symbol)]
     require(
         not any(array.dtype.hasobject for array in arrays),
-        "it carries a string, which a TPU core cannot hold. Keep the string on the host with outside compilation",
+        "it carries a string, which a TPU core cannot hold",
+        "keep the string on the host with outside compilation",
+        Code.STRINGS_ON_CORE,
     )
     return arrays
 
@@ -182,7 +185,9 @@ def loop(c: Call, *inputs: Symbol) -> Sequence[Symbol]:
         )
     if not isinstance(predicate, Op) or any(isinstance(symbol, Failed) for symbol in (*initial, *leaving, *after_test)):
         raise AlreadyReported
-    require(after_test == tested[count:], "its condition writes a variable, which XLA cannot do. Write it in the body")
+    require(
+        after_test == tested[count:], "its condition writes a variable, which XLA cannot do", "write it in the body"
+    )
 
     with c.builder.inside(test.scope):
         test = Region(test.scope, [truth(predicate)], test.state)

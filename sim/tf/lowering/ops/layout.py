@@ -78,7 +78,7 @@ def shape(c: Call, *inputs: Op) -> list[Op]:
 
 @family("Size", strings=True)
 def size(c: Call, x: Op) -> Op:
-    require(x.size <= np.iinfo(c.dtype).max, f"the size of {x.type} does not fit in {c.dtype}. Ask for int64")
+    require(x.size <= np.iinfo(c.dtype).max, f"the size of {x.type} does not fit in {c.dtype}", "ask for int64")
     return c.result(x.size)
 
 

@@ -28,7 +28,7 @@ def _buffer(c: Call, items: TensorList, element_shape: Op | None = None) -> Op:
     for shape in (items.element_shape, _stated_shape(c, element_shape) if element_shape else Shape()):
         if shape.is_known:
             return _buffer(c, items.allocated(shape.dims or ()))
-    raise BuildError("it reads a list whose elements have no known shape yet. Give the TensorArray an element_shape")
+    raise BuildError("it reads a list whose elements have no known shape yet", "give the TensorArray an element_shape")
 
 
 def _new(c: Call, element_shape: Op, capacity: int, length: int) -> TensorList:
@@ -82,7 +82,8 @@ def create(c: Call, element_shape: Op, size: Op) -> TensorList:
     capacity = c.integer(size)
     require(
         capacity >= 0,
-        "a list on a TPU needs a fixed size. Give the TensorArray a size, or the while loop maximum_iterations",
+        "a list on a TPU needs a fixed size",
+        "give the TensorArray a size, or the while loop maximum_iterations",
     )
     return _new(c, element_shape, capacity, capacity if c.node.op == "TensorListReserve" else 0)
 
@@ -117,7 +118,8 @@ def get_item(c: Call, items: TensorList, index: Op, element_shape: Op) -> Op | T
 def set_item(c: Call, items: TensorList, index: Op, item: Op | TensorList) -> TensorList:
     require(
         not c.get("resize_if_index_out_of_bounds"),
-        "a list on a TPU cannot grow. Give the TensorArray its full size, and dynamic_size=False",
+        "a list on a TPU cannot grow",
+        "give the TensorArray its full size, and dynamic_size=False",
     )
     return _with_item(c, items, index, item)
 

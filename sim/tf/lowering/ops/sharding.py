@@ -33,7 +33,7 @@ def split(c: Call, x: Op) -> list[Op]:
     x = pad(x, [(0, padding, 0) for padding in paddings]) if any(paddings) else x
     axes = []
     for size, count in zip(x.shape, counts, strict=True):
-        require(size % count == 0, f"{x.type} does not divide into {list(counts)} tiles. Pad it")
+        require(size % count == 0, f"{x.type} does not divide into {list(counts)} tiles", "pad it")
         axes.append([range(tile * size // count, (tile + 1) * size // count) for tile in range(count)])
     return [take_ranges(x, ranges) for ranges in itertools.product(*axes)]
 
@@ -65,8 +65,8 @@ def assign_tiles(c: Call, variable: Variable, *tiles: Op) -> None:
 def whole_shard(c: Call, x: Op) -> Op:
     require(
         c.program.num_cores_per_replica == 1,
-        "it has each core of a replica work on a shard of its own, and tpusim does not model manual sharding. "
-        "Write the step for the whole tensor and annotate it with XlaSharding, or use one core per replica",
+        "it has each core of a replica work on a shard of its own, and tpusim does not model manual sharding",
+        "write the step for the whole tensor and annotate it with XlaSharding, or use one core per replica",
     )
     full = c.get("full_shape")
     require(full is None or full.admits(x.shape), f"one core holds all of {full}, but its shard is {x.type}")

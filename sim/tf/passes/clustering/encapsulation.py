@@ -62,8 +62,11 @@ def launch_compile_ids(graph: Graph) -> Graph:
 
     def in_body(body: Body, library: Library) -> Body:
         if problems := [
-            f"{describe(node)} uses '{ref}' from inside the compiled computation '{inside}'.\n"
-            "  fix: return the value from the computation."
+            CompileError.finding(
+                f"{describe(node)} uses '{ref}' from inside the compiled computation '{inside}'.",
+                remedy="return the value from the computation.",
+                places=[describe(node)],
+            )
             for node in body.nodes
             for ref in node.inputs
             if (inside := body.by_name[ref.node].text(COMPILE_ID)) not in ("", node.text(COMPILE_ID))
@@ -99,8 +102,8 @@ def encapsulate_groups(body: Body, library: Library, mark: str, caller: _Caller)
         resources = {index for index, ref in enumerate(sources) if body.dtype(ref) is DType.RESOURCE}
         if fixed := sorted(constants & resources):
             raise CompileError(
-                f"'{group}' needs the value of the variable '{sources[fixed[0]].node}' at compile time.\n"
-                "  fix: read the variable outside the cluster."
+                f"'{group}' needs the value of the variable '{sources[fixed[0]].node}' at compile time.",
+                remedy="read the variable outside the cluster.",
             )
         order = sorted(range(len(sources)), key=lambda index: (index not in constants, index in resources))
         function = library.add(with_arguments(function, [function.arguments[index] for index in order]))
@@ -122,8 +125,8 @@ def encapsulate_groups(body: Body, library: Library, mark: str, caller: _Caller)
         return rewiring.finish(body, map(rewiring.apply, nodes))
     except CycleError as error:
         raise CompileError(
-            f"Nodes that share a value of {mark} depend on one another through a node outside their group. {error}\n"
-            "  fix: compile that node with them, or split the group."
+            f"Nodes that share a value of {mark} depend on one another through a node outside their group. {error}",
+            remedy="compile that node with them, or split the group.",
         ) from None
 
 

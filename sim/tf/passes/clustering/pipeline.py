@@ -29,7 +29,8 @@ from tpusim.tf.passes.pipeline import run_pass, run_rare_pass
 _BESIDE_REPLICAS = Finding(
     "not_clustered",
     "A step that launches a replicated cluster is not auto-clustered, because its host ops may have to run while the "
-    "cores are busy.\n  fix: move the work into the replicated function, or run it in a step of its own.",
+    "cores are busy.",
+    remedy="move the work into the replicated function, or run it in a step of its own.",
 )
 
 

@@ -106,8 +106,9 @@ class _Placer:
         except LookupError:
             raise CompileError(
                 f"{node.origin} is placed on {device}, which {tpu.name} lacks: it has tasks 0 to {tpu.num_hosts - 1}, "
-                f"each with TPU:0 to TPU:{tpu.num_devices // tpu.num_hosts - 1}.\n"
-                "  fix: name one of those, or choose a larger slice with --tpu."
+                f"each with TPU:0 to TPU:{tpu.num_devices // tpu.num_hosts - 1}.",
+                remedy="name one of those, or choose a larger slice with --tpu.",
+                places=[node.origin],
             ) from None
 
 

@@ -61,20 +61,25 @@ def _owners(function: Function, graph: Graph) -> dict[str, Part]:
         if TAG not in node.attrs and (inner := first_tagged(called_functions(node, graph), graph)):
             raise CompileError(
                 f"{describe(inner)} is embedding work inside {describe(node)}. All tagged ops must be in one region, "
-                "the top level of their cluster. Move the loop or branch out of the replicated function."
+                "the top level of their cluster.",
+                remedy="move the loop or branch out of the replicated function.",
+                places=[describe(inner), describe(node)],
             )
     # A constant is copied to each part that uses it, so its tag says nothing.
     first, last = ([n.name for n in tagged[part] if n.op != "Const"] for part in (Part.FORWARD, Part.BACKWARD))
     if last and not first:
         raise CompileError(
             f"{describe(function.by_name[last[0]])} is tagged as an embedding backward pass, but its cluster has no "
-            "forward pass. Tag the lookup too."
+            "forward pass.",
+            remedy="tag the lookup too.",
+            places=[describe(function.by_name[last[0]])],
         )
     forward = predecessors(function, first)
     if early := [name for name in last if name in forward]:
         raise CompileError(
-            f"The embedding forward pass depends on {describe(function.by_name[early[0]])}, which is tagged backward. "
-            "Look up all embeddings before any is updated."
+            f"The embedding forward pass depends on {describe(function.by_name[early[0]])}, which is tagged backward.",
+            remedy="look up all embeddings before any is updated.",
+            places=[describe(function.by_name[early[0]])],
         )
     backward = descendants(function.nodes, last)
     return {
@@ -94,12 +99,13 @@ def _check_variables(cluster: Cluster, function: Function, owners: Mapping[str, 
         if not (reader := users.get(name, {}).get(Part.FORWARD)):
             continue
         uses = f"{describe(reader)}, in the embedding forward pass, uses the variable '{refs[0].node}'"
-        remedy = "Pass it through a packed TPUReplicatedInput, as TPUStrategy does for a variable made in its scope."
+        remedy = "pass it through a packed TPUReplicatedInput, as TPUStrategy does for a variable made in its scope."
         others = [node for part, node in users[name].items() if part is not Part.FORWARD]
         if kind is Kind.REPLICATED and not function.by_name[name].attrs.get(MIRRORED):
-            problems.append(f"{uses}, which is an unpacked input. {remedy}")
+            problems.append(CompileError.finding(f"{uses}, which is an unpacked input.", remedy, [describe(reader)]))
         elif kind is Kind.VARIABLE and others and site.body.by_name[refs[0].node].op == "_Arg":
-            problems.append(f"{uses} directly, and so does {describe(others[0])}, outside that pass. {remedy}")
+            cause = f"{uses} directly, and so does {describe(others[0])}, outside that pass."
+            problems.append(CompileError.finding(cause, remedy, [describe(reader), describe(others[0])]))
     if problems:
         raise CompileError(*problems)
 
@@ -148,8 +154,10 @@ class _Cutter:
         source, dtype = self._function.by_name[ref.node], self._function.dtype(ref)
         if not can_transfer(dtype):
             raise CompileError(
-                f"{describe(source)} gives a {dtype} in {self._owners[ref.node]} that {describe(user)} uses in {part}, "
-                "and only numbers pass between those programs. Keep its uses in one of them."
+                f"{describe(source)} gives a {dtype} in {self._owners[ref.node]} that {describe(user)} uses in "
+                f"{part}, and only numbers pass between those programs.",
+                remedy="keep its uses in one of them.",
+                places=[describe(source), describe(user)],
             )
         if ref not in self._handles:
             handle = argument(self._names.fresh(f"{ref.node}_{ref.slot}_passed_on"), DType.RESOURCE)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from tpusim.channels.faults import CompileError
+from tpusim.channels.findings import Finding
 from tpusim.tf.graph.calls import WHILE_OPS, called_functions, reachable_functions
 from tpusim.tf.graph.ir import Body, Function, Graph, Node, Ref
 from tpusim.tf.graph.verify import describe
@@ -45,7 +46,9 @@ class _Rewriter:
             if not self._is_sequential(cluster):
                 raise CompileError(
                     f"{describe(self._tag_of(cluster))} asks for embedding pipelining, but no While loop runs its "
-                    f"cluster. Run the steps in a tf.range loop inside one tf.function, {_SEQUENCE_INSTEAD}."
+                    "cluster.",
+                    remedy=f"run the steps in a tf.range loop inside one tf.function, {_SEQUENCE_INSTEAD}.",
+                    places=[describe(self._tag_of(cluster))],
                 )
             if not isinstance(body, Function):  # Its nodes keep their names, so that they can be fetched.
                 return self._with_programs(body, cluster, known)
@@ -91,15 +94,18 @@ class _Rewriter:
         outside = [node for node in body.nodes if TAG in node.attrs and node.op not in ("Const", "VarHandleOp")]
         if outside and not clusters:
             raise CompileError(
-                f"{describe(outside[0])} is tagged as embedding work, but is in no TPU cluster. "
-                "Call it from the replicated function."
+                f"{describe(outside[0])} is tagged as embedding work, but is in no TPU cluster.",
+                remedy="call it from the replicated function.",
+                places=[describe(outside[0])],
             )
         nested = (node for node in body.nodes if clusters and first_argument(node, self._graph) is not None)
         elsewhere = (first_tagged(called_functions(node, self._graph), self._graph) for node in nested)
         if len(tags := [*map(self._tag_of, clusters), *filter(None, elsewhere)]) > 1:
             raise CompileError(
                 f"{describe(tags[0])} and {describe(tags[1])} are tagged as embedding work in different clusters or "
-                "regions of one function. Do the lookup and the update in one replicated call."
+                "regions of one function.",
+                remedy="do the lookup and the update in one replicated call.",
+                places=[describe(tags[0]), describe(tags[1])],
             )
         return clusters[0] if clusters else None
 
@@ -129,11 +135,15 @@ class _Rewriter:
         return site.rewiring.finish(body, site.nodes)
 
 
-def _counter_problems(loop: Node, body: Function, owners: Mapping[str, Part], pieces: Pieces) -> list[str]:
+def _counter_problems(loop: Node, body: Function, owners: Mapping[str, Part], pieces: Pieces) -> list[Finding]:
     return [
-        f"Loop variable {index} of {describe(loop)} is read by {Part.NON_TPU}, the part of a step that has nothing to "
-        f"do with the TPU, but comes from {describe(body.by_name[result.node])} in {owners[result.node]}. "
-        "Use it only together with the step's results."
+        CompileError.finding(
+            f"Loop variable {index} of {describe(loop)} is read by {Part.NON_TPU}, the part of a step that has "
+            f"nothing to do with the TPU, but comes from {describe(body.by_name[result.node])} in "
+            f"{owners[result.node]}.",
+            remedy="use it only together with the step's results.",
+            places=[describe(loop), describe(body.by_name[result.node])],
+        )
         for index, (node, result) in enumerate(zip(body.arguments, body.results, strict=True))
         if Ref(node.name) in pieces[Part.NON_TPU].inputs and owners.get(result.node, Part.NON_TPU) is not Part.NON_TPU
     ]
@@ -141,7 +151,7 @@ def _counter_problems(loop: Node, body: Function, owners: Mapping[str, Part], pi
 
 def _pipelining_problems(
     loop: Node, condition: Function, body: Function, owners: Mapping[str, Part], pieces: Pieces, graph: Graph
-) -> list[str]:
+) -> list[Finding]:
     where = f"{describe(loop)} cannot be pipelined:"
     tested = {ref for node in condition.nodes for ref in node.inputs} | set(condition.results)
     touched = effects(condition, condition.nodes, graph)
@@ -151,17 +161,26 @@ def _pipelining_problems(
         changers = [each for each in Part if each is not Part.NON_TPU and pieces[each].effects.get(result)]
         if part in (Part.FORWARD, Part.BACKWARD):
             problems.append(
-                f"{where} loop variable {index} comes from {source} in {part}, which runs a step early or late. "
-                f"Keep that value in a variable, {_SEQUENCE_INSTEAD}."
+                CompileError.finding(
+                    f"{where} loop variable {index} comes from {source} in {part}, which runs a step early or late.",
+                    remedy=f"keep that value in a variable, {_SEQUENCE_INSTEAD}.",
+                )
             )
         elif (part is Part.CORE and Ref(node.name) in tested) or (changers and Ref(node.name) in touched):
             problems.append(
-                f"{where} its condition depends on loop variable {index}, which {(part or changers[0])} changes, but "
-                f"is tested before that step has run. Count the steps instead, {_SEQUENCE_INSTEAD}."
+                CompileError.finding(
+                    f"{where} its condition depends on loop variable {index}, which {(part or changers[0])} changes, "
+                    "but is tested before that step has run.",
+                    remedy=f"count the steps instead, {_SEQUENCE_INSTEAD}.",
+                )
             )
     return problems + [
-        f"{where} {Part.BACKWARD} uses {describe(body.by_name[ref.node])} from {Part.NON_TPU}, which is two steps "
-        f"ahead. Compute that value in the replicated function, {_SEQUENCE_INSTEAD}."
+        CompileError.finding(
+            f"{where} {Part.BACKWARD} uses {describe(body.by_name[ref.node])} from {Part.NON_TPU}, which is two steps "
+            "ahead.",
+            remedy=f"compute that value in the replicated function, {_SEQUENCE_INSTEAD}.",
+            places=[describe(body.by_name[ref.node])],
+        )
         for ref in pieces[Part.BACKWARD].inputs
         if owners.get(ref.node) is Part.NON_TPU
     ]

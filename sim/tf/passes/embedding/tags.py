@@ -36,8 +36,11 @@ def tagged_nodes(graph: Graph) -> list[Node]:
     if unknown := [node for node in nodes if not isinstance(node.attrs[TAG], bytes) or not tagged_part(node)]:
         raise CompileError(
             *(
-                f"{describe(node)} has an unknown {TAG} tag, {node.attrs[TAG]!r}. "
-                f"Write 'forward' or 'backward', with '{SEQUENTIAL}' after it to keep the steps apart."
+                CompileError.finding(
+                    f"{describe(node)} has an unknown {TAG} tag, {node.attrs[TAG]!r}.",
+                    remedy=f"write 'forward' or 'backward', with '{SEQUENTIAL}' after it to keep the steps apart.",
+                    places=[describe(node)],
+                )
                 for node in unknown
             )
         )
