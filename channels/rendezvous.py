@@ -1,7 +1,7 @@
 """First in, first out, per channel."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from tpusim.channels.keys import Channel
@@ -25,6 +25,12 @@ class Queues(Generic[Item]):
         if len(queue) == 1:
             del self._queues[channel]
         return queue.popleft()
+
+    def discard(self, is_unwanted: Callable[[Channel, Item], bool]) -> None:
+        kept = [(channel, item) for channel, item in self if not is_unwanted(channel, item)]
+        self._queues = {}
+        for channel, item in kept:
+            self.put(channel, item)
 
     def __contains__(self, channel: Channel) -> bool:
         return channel in self._queues

@@ -1,13 +1,11 @@
-"""The wait-for graph of a hang: who waits for whom, and the likely cause."""
+"""The wait-for graph of a hang: who waits for whom."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from tpusim.channels.faults import Deadlock
-from tpusim.channels.keys import INFEED, OUTFEED, Channel, Direction, tensor_key, transfer_key
-
-_LINES_MAX = 12
+from tpusim.channels.keys import Channel, Direction, transfer_key
 
 
 @dataclass(slots=True, unsafe_hash=True)  # Not frozen, which would slow every round trip.
@@ -25,16 +23,88 @@ class CollectiveWait:
     group: tuple[int, ...]
     signature: Hashable
     place: str
+    unlaunched: tuple[int, ...] = ()  # The cores of its program that their hosts have not given it to.
+
+
+@dataclass(frozen=True)
+class ResultWait:
+    """A core's next launch takes a result that another core has yet to make."""
+
+    core: int
+    maker: int
+    place: str
+
+
+@dataclass(frozen=True)
+class LaunchWait:
+    """A host waits for these cores to finish."""
+
+    host: int
+    cores: tuple[int, ...]
+    place: str
+
+
+@dataclass(frozen=True)
+class BarrierWait:
+    host: int
+    name: str
+    hosts: tuple[int, ...]
+    place: str
+
+
+@dataclass(frozen=True)
+class HostEnd:
+    numbers: tuple[int, ...] = ()  # None, where one host drives all the cores.
+
+    def __str__(self) -> str:
+        return _name("host", self.numbers) if self.numbers else "the host"
+
+
+@dataclass(frozen=True)
+class CoreEnd:
+    numbers: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return name_cores(self.numbers)
+
+
+@dataclass(frozen=True)
+class BarrierEnd:
+    name: str
+
+    def __str__(self) -> str:
+        return f"the barrier '{self.name}'"
+
+
+End: TypeAlias = HostEnd | CoreEnd | BarrierEnd
 
 
 @dataclass(frozen=True)
 class Edge:
-    """One arrow of the wait-for graph."""
+    """A Wait as a report holds it."""
 
     waiter: str
     awaited: str
     on: str
     place: str
+
+
+@dataclass(frozen=True)
+class Wait:
+    """One arrow of the wait-for graph. `on` is a transfer's key, or says what else is awaited."""
+
+    waiter: End
+    awaited: End
+    on: str
+    place: str
+
+    @property
+    def edge(self) -> Edge:
+        return Edge(str(self.waiter), str(self.awaited), self.on, self.place)
+
+    def __str__(self) -> str:
+        is_plural = not isinstance(self.waiter, BarrierEnd) and len(self.waiter.numbers) > 1
+        return f"{self.waiter} {'wait' if is_plural else 'waits'} for {self.awaited} on {self.on}, at {self.place}"
 
 
 @dataclass(frozen=True)
@@ -46,6 +116,10 @@ class Stall:
     unread: tuple[Channel, ...]  # A channel for each message that was sent and not received.
     core_keys: Mapping[int, frozenset[str]]  # The keys that each core's latest program can send on.
     lost: tuple[Channel, ...] = ()  # Where a planted fault dropped a message.
+    on_results: tuple[ResultWait, ...] = ()
+    on_launches: tuple[LaunchWait, ...] = ()
+    at_barriers: tuple[BarrierWait, ...] = ()
+    owners: Sequence[int] = ()  # The host of each core, unless one host drives them all.
 
     def waiting(self, direction: Direction) -> list[ChannelWait]:
         return [wait for wait in self.on_channels if wait.channel.direction is direction]
@@ -53,7 +127,8 @@ class Stall:
     @property
     def blocked_cores(self) -> dict[int, str]:
         on_host = {wait.channel.core: wait.place for wait in self.waiting(Direction.TO_CORE)}
-        return on_host | {wait.core: wait.place for wait in self.in_collectives}
+        on_cores: list[CollectiveWait | ResultWait] = [*self.in_collectives, *self.on_results]
+        return on_host | {wait.core: wait.place for wait in on_cores}
 
     def meetings(self) -> Iterator[tuple[CollectiveWait, list[int], list[int]]]:
         """Each incomplete collective, with the members that arrived and those that did not."""
@@ -64,164 +139,85 @@ class Stall:
             arrived = {wait.core for wait in waits}
             yield waits[0], sorted(arrived), [core for core in waits[0].group if core not in arrived]
 
+    def barriers(self) -> Iterator[tuple[BarrierWait, list[int], list[int]]]:
+        """The same for barriers, and their hosts."""
+        barriers = defaultdict(list)
+        for wait in self.at_barriers:
+            barriers[wait.name, wait.hosts].append(wait)
+        for waits in barriers.values():
+            arrived = {wait.host for wait in waits}
+            yield waits[0], sorted(arrived), [host for host in waits[0].hosts if host not in arrived]
+
+    def hosts_of(self, cores: Iterable[int]) -> tuple[int, ...]:
+        return tuple(sorted({self.owners[core] for core in cores})) if self.owners else ()
+
+    def doing(self, hosts: Sequence[int]) -> str:
+        """'host 1 waits at ...', of the first of these hosts."""
+        on_channels = (w for w in self.waiting(Direction.TO_HOST) if hosts[0] in self.hosts_of([w.channel.core]))
+        others: list[LaunchWait | BarrierWait] = [*self.at_barriers, *self.on_launches]
+        places = [*(wait.place for wait in others if wait.host == hosts[0]), *(wait.place for wait in on_channels)]
+        return f"host {hosts[0]} waits at {places[0]}" if places else f"host {hosts[0]} has nothing left to do"
+
 
 def name_cores(cores: Iterable[int]) -> str:
     """'core 3', or 'cores 0-2, 5'."""
-    ids = sorted(set(cores))
+    return _name("core", cores)
+
+
+def _name(noun: str, numbers: Iterable[int]) -> str:
+    ids = sorted(set(numbers))
     runs: list[list[int]] = []
-    for core in ids:
-        if runs and runs[-1][-1] == core - 1:
-            runs[-1].append(core)
+    for number in ids:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
         else:
-            runs.append([core])
+            runs.append([number])
     spelled = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-    return f"core {spelled}" if len(ids) == 1 else f"cores {spelled}"
+    return f"{noun} {spelled}" if len(ids) == 1 else f"{noun}s {spelled}"
 
 
-def wait_graph(stall: Stall) -> list[Edge]:
-    """The graph, with cores that wait at the same place folded into one arrow."""
+def _cores(cores: Iterable[int]) -> CoreEnd:
+    return CoreEnd(tuple(sorted(set(cores))))
+
+
+def wait_graph(stall: Stall) -> list[Wait]:
+    """The graph, with hosts or cores that wait at the same place folded into one arrow."""
+    return [*_on_channels(stall), *_on_launches(stall), *_among_cores(stall), *_at_barriers(stall)]
+
+
+def _on_channels(stall: Stall) -> Iterator[Wait]:
     alike = defaultdict(list)
     for wait in stall.on_channels:
         alike[wait.channel.direction, transfer_key(wait.channel.key), wait.place].append(wait.channel.core)
-    edges = []
     for (direction, key, place), cores in alike.items():
-        ends = ["the host", name_cores(cores)]
+        ends: list[End] = [HostEnd(stall.hosts_of(cores)), _cores(cores)]
         waiter, awaited = ends if direction is Direction.TO_HOST else reversed(ends)
-        edges.append(Edge(waiter, awaited, key, place))
+        yield Wait(waiter, awaited, key, place)
+
+
+def _on_launches(stall: Stall) -> Iterator[Wait]:
+    """That a single host waits for its own program goes without saying."""
+    alike = defaultdict(list)
+    for wait in stall.on_launches if stall.owners else ():
+        alike[wait.place].append(wait)
+    for place, waits in alike.items():
+        hosts = HostEnd(tuple(sorted({wait.host for wait in waits})))
+        yield Wait(hosts, _cores(core for wait in waits for core in wait.cores), "a program's end", place)
+
+
+def _among_cores(stall: Stall) -> Iterator[Wait]:
     for first, arrived, missing in stall.meetings():
-        edges.append(Edge(name_cores(arrived), name_cores(missing), "a collective", first.place))
-    return edges
+        yield Wait(_cores(arrived), _cores(missing), "a collective", first.place)
+        if unlaunched := [core for core in missing if core in first.unlaunched]:
+            yield Wait(_cores(unlaunched), HostEnd(stall.hosts_of(unlaunched)), "a launch", first.place)
+    alike = defaultdict(list)
+    for wait in stall.on_results:
+        alike[wait.place].append(wait)
+    for place, waits in alike.items():
+        yield Wait(_cores(wait.core for wait in waits), _cores(wait.maker for wait in waits), "a result", place)
 
 
-def explain(stall: Stall) -> Deadlock:
-    edges = wait_graph(stall)
-    lines = [
-        f"{edge.waiter} {'wait' if edge.waiter.startswith('cores') else 'waits'} for {edge.awaited} "
-        f"on {edge.on}, at {edge.place}"
-        for edge in edges[:_LINES_MAX]
-    ]
-    if len(edges) > _LINES_MAX:
-        lines.append(f"and {len(edges) - _LINES_MAX} more")
-    cause, fix = next(_causes(stall))
-    return Deadlock(
-        "The program hangs.",
-        remedy=fix,
-        places=[edge.place for edge in edges],
-        details=[*lines, f"likely cause: {cause}"],
-    )
-
-
-def _causes(stall: Stall) -> Iterator[tuple[str, str]]:
-    """Explanations with their remedies, the most specific first. A wait on a blocked device is only a symptom."""
-    for wait in stall.on_channels:
-        if wait.channel in stall.lost:
-            yield (
-                f"a planted fault dropped a message on {transfer_key(wait.channel.key)}, of core {wait.channel.core}.",
-                "nothing sends it again, so guard the job with a timeout that restarts it from a checkpoint.",
-            )
-    yield from _misaddressed(stall)
-    yield from _awaiting_finished(stall)
-    yield from _awaiting_idle_host(stall)
-    yield from _cycles(stall)
-
-
-def _misaddressed(stall: Stall) -> Iterator[tuple[str, str]]:
-    unread = Counter(channel._replace(scope=0) for channel in stall.unread)
-    for wait in stall.on_channels:
-        channel, key = wait.channel, transfer_key(wait.channel.key)
-        elsewhere = [other.core for other in unread if other.key == channel.key and other.core != channel.core]
-        if elsewhere and not wait.received:
-            yield (
-                f"{key} is awaited for core {channel.core}, but its messages lie unread for {name_cores(elsewhere)}.",
-                "give the host op the device_ordinal of the core that runs the transfer.",
-            )
-    for wait in stall.waiting(Direction.TO_HOST):
-        channel, key = wait.channel, transfer_key(wait.channel.key)
-        keys = stall.core_keys.get(channel.core)
-        if keys is None:
-            yield (
-                f"the host waits on {key}, but no program was launched on core {channel.core}.",
-                "check device_ordinal, and that the cluster is fetched and does not itself depend on this node.",
-            )
-        elif key == OUTFEED and key not in keys:
-            yield (
-                f"the program on core {channel.core} never enqueues to its outfeed.",
-                "add an OutfeedEnqueue that the cluster's results depend on, or remove the dequeue.",
-            )
-        elif channel.key not in keys:
-            spelled = sorted({transfer_key(each) for each in keys})
-            sends = f"fewer tensors on {key}" if key in spelled else f"on {', '.join(spelled) or 'no key'}, not {key}"
-            yield (
-                f"the program on core {channel.core} sends {sends}.",
-                "give both ends the same key and number of tensors, or remove the receive.",
-            )
-
-
-def _awaiting_finished(stall: Stall) -> Iterator[tuple[str, str]]:
-    blocked = stall.blocked_cores
-    for meeting, arrived, missing in stall.meetings():
-        if finished := [core for core in missing if core not in blocked]:
-            yield (
-                f"{name_cores(finished)} finished without the collective that {len(arrived)} of {len(meeting.group)} "
-                "reached, so a branch or a loop count differs between replicas.",
-                "move the collective out of the branch or loop, or decide from a value that all replicas share.",
-            )
-    for wait in stall.waiting(Direction.TO_HOST):
-        if wait.channel.core not in blocked:
-            verb = "dequeues" if wait.channel.key == OUTFEED else "receives"
-            yield (
-                f"core {wait.channel.core} finished after sending {wait.received} on {transfer_key(wait.channel.key)}, "
-                f"and the host {verb} more.",
-                "make the host receive exactly as often as the core sends.",
-            )
-
-
-def _awaiting_idle_host(stall: Stall) -> Iterator[tuple[str, str]]:
-    host_awaits = {wait.channel.core for wait in stall.waiting(Direction.TO_HOST) if not wait.channel.is_feed}
-    for wait in stall.waiting(Direction.TO_CORE):
-        core, key = wait.channel.core, transfer_key(wait.channel.key)
-        if core in host_awaits:
-            continue
-        if key == INFEED:
-            yield (
-                f"the infeed of core {core} ran dry: the host enqueued {wait.received} and the core dequeues more.",
-                "enqueue a batch for every dequeue, without waiting for the program's results, or shorten the loop.",
-            )
-        elif wait.channel.key not in (key, tensor_key(key, Direction.TO_CORE, 0)) and not wait.received:
-            yield (
-                f"the host sends fewer tensors on {key} than core {core} receives.",
-                "give both ends the same number of tensors.",
-            )
-        else:
-            unread = (each for each in stall.unread if each.core == core and each.direction is Direction.TO_CORE)
-            others = ", ".join(sorted({transfer_key(each.key) for each in unread} - {key, INFEED}))
-            yield (
-                f"nothing that the host can still run sends on {key} to core {core}."
-                + (f" What it sent on {others} lies unread." if others else ""),
-                "add the send, check its key and device_ordinal, and make sure that it is fetched or targeted and "
-                "does not depend on the cluster's results.",
-            )
-
-
-def _cycles(stall: Stall) -> Iterator[tuple[str, str]]:
-    on_host = {wait.channel.core: wait for wait in stall.waiting(Direction.TO_CORE)}
-    for wait in stall.waiting(Direction.TO_HOST):
-        if other := on_host.get(wait.channel.core):
-            if wait.received and (key := transfer_key(wait.channel.key)) == transfer_key(other.channel.key):
-                yield (
-                    f"the host receives on {key} again before it answers, while core {wait.channel.core} waits for "
-                    "the answer.",
-                    "receive once for each exchange, and give each exchange its own key.",
-                )
-            yield (
-                f"a cycle: core {wait.channel.core} sends on {transfer_key(wait.channel.key)} only after it hears on "
-                f"{transfer_key(other.channel.key)}, and the host has not sent that.",
-                "put the transfers in the same order on both sides.",
-            )
-    blocked = stall.blocked_cores
-    for meeting, arrived, missing in stall.meetings():
-        yield (
-            f"a cycle: {name_cores(arrived)} reached {meeting.place}, while core {missing[0]} reached "
-            f"{blocked[missing[0]]}.",
-            "have every core run the same collectives, with the same groups and shapes, in the same order.",
-        )
+def _at_barriers(stall: Stall) -> Iterator[Wait]:
+    for first, arrived, missing in stall.barriers():
+        yield Wait(HostEnd(tuple(arrived)), BarrierEnd(first.name), "its release", first.place)
+        yield Wait(BarrierEnd(first.name), HostEnd(tuple(missing)), "an arrival", first.place)

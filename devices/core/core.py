@@ -9,19 +9,19 @@ import xxhash
 from tpusim.channels.faults import Fault, RuntimeFault, endless_loop
 from tpusim.channels.findings import Finding
 from tpusim.channels.keys import INFEED, OUTFEED, Channel, Direction
-from tpusim.channels.messages import Message, check_message, total_bytes
+from tpusim.channels.messages import Message, check_message
 from tpusim.channels.rendezvous import Queues
 from tpusim.channels.waits import ChannelWait
 from tpusim.devices.compiler.executable import Executable
 from tpusim.devices.compiler.kernels import Kernels, compile_kernels
 from tpusim.devices.compiler.steps import Exchange, Loop, Query, Receive, Send, Stretch
+from tpusim.devices.core.clock import CoreClock
 from tpusim.devices.core.collectives import Payload, combine
 from tpusim.devices.core.execution import Execution, Request, run_plan
 from tpusim.devices.core.protocol import Exchanging, Finished, Order, Paused, Progress, Start
 from tpusim.devices.core.queries import answer
 from tpusim.devices.core.shared_results import SharedResults
 from tpusim.devices.cost.compute import Cost
-from tpusim.devices.cost.link import Link
 from tpusim.devices.cost.network import host_transfer_seconds
 from tpusim.devices.cost.time_by_place import Kind, Span
 from tpusim.devices.hardware.chips import Chip
@@ -69,12 +69,8 @@ class Core:
         self._loaded: dict[int, tuple[Executable, Kernels]] = {}
         self._buffers: dict[int, Array] = {}
         self._inbox: Queues[Message] = Queues()
-        self._link = Link(options.chip)
-        self._clock = 0.0
-        # The SparseCores share this core's memory and channels, and keep their own time. One clock is set aside.
-        self._is_sparse, self._other_clock = False, 0.0
+        self._clock = CoreClock(options.chip)
         self._reported: set[tuple[str, str]] = set()
-        self._progress: Progress  # Only during an advance.
         self._run: _Run
 
     def load(self, number: int, executable: Executable, kernels: Kernels) -> None:
@@ -94,7 +90,7 @@ class Core:
         self, order: Order, share: Payload | None = None, shared: SharedResults | None = None
     ) -> tuple[Progress, Payload | None]:
         """Run until blocked. The payload is what the core brings to an exchange, and `share` what it got from one."""
-        progress = self._progress = Progress()
+        progress = self._clock.progress
         if order.forget_messages:
             self._inbox = Queues()
         for message in order.messages:
@@ -115,22 +111,10 @@ class Core:
                 f"This machine ran out of memory while it simulated core {self._id}, though the program fits a TPU.",
                 remedy="simulate smaller shapes, or use a machine with more memory.",
             )
-        progress.clock = self._clock
-        del self._progress
-        return progress, payload
+        return self._clock.take_progress(), payload
 
     def _begin(self, start: Start) -> None:
-        if start.is_sparse != self._is_sparse:
-            self._is_sparse, self._clock, self._other_clock = start.is_sparse, self._other_clock, self._clock
-        spans, since = self._progress.spans, self._clock
-        self._wait_until(start.issued_at, "host_wait")
-        issued, uploaded = self._clock, self._clock + start.upload_seconds
-        self._spend(start.upload_seconds + self._options.chip.launch_seconds, "launch")
-        if issued > since:
-            spans.append(Span(Kind.IDLE, start.place, since, issued) if since else Span(Kind.OUTSIDE, "", 0.0, issued))
-        if uploaded > issued:
-            spans.append(Span(Kind.UPLOAD, start.place, issued, uploaded, start.upload_bytes))
-        spans.append(Span(Kind.LAUNCH, start.place, uploaded, self._clock))
+        self._clock.begin(start.stream, start.place, start.issued_at, start.uploads)
         arguments = []
         for handle, value in start.operands:
             if handle is not None:
@@ -141,7 +125,7 @@ class Core:
         self._run = _Run(start, executable, kernels, run_plan(executable.plan, arguments))
 
     def _continue(self, order: Order, share: Payload | None, shared: SharedResults | None) -> Payload | None:
-        run, progress = self._run, self._progress
+        run, progress = self._run, self._clock.progress
         request, run.request = run.request or next(run.execution), None
         iterations = 0
         while True:
@@ -173,27 +157,15 @@ class Core:
                     add_arrays(run.exchanged, values)
                     run.request, progress.state = request, Exchanging(action.index)
                     return values
-                self._exchange(action, order)
+                self._clock.exchange(action.place, order.met_at, order.exchanged_at, action.operand_bytes)
                 reply, share = share, None
             else:
                 reply = [self._answer(action, values)]
                 self._compute(action.cost)
             request = run.execution.send(reply)
 
-    def _exchange(self, exchange: Exchange, order: Order) -> None:
-        spans, place = self._progress.spans, exchange.place
-        if order.met_at > self._clock:
-            spans.append(Span(Kind.PEERS, place, self._clock, order.met_at))
-        self._wait_until(order.exchanged_at, "collective")
-        spans.append(Span(Kind.COLLECTIVE, place, order.met_at, self._clock, exchange.operand_bytes))
-
     def _compute(self, cost: Cost) -> None:
-        since = self._clock
-        self._spend(cost.seconds * self._factor(self._run.start.slow_core), "compute")
-        self._progress.flops += cost.flops
-        if cost.seconds:
-            place = cost.dominant[0].place if cost.dominant else ""
-            self._progress.spans.append(Span(Kind.COMPUTE, place, since, self._clock, 0, None, 0.0, cost))
+        self._clock.compute(cost, self._factor(self._run.start.slow_core))
 
     def _count_iteration(self, loop: Loop) -> None:
         self._run.iterations += loop.trips is None
@@ -202,7 +174,7 @@ class Core:
 
     def _factor(self, slowdown: tuple[float, float]) -> float:
         since, factor = slowdown
-        return factor if self._clock >= since else 1.0
+        return factor if self._clock.now >= since else 1.0
 
     def _channel(self, key: str, direction: Direction) -> Channel:
         run = self._run
@@ -213,23 +185,20 @@ class Core:
         return run.channels[key, direction]
 
     def _send(self, send: Send, arrays: Sequence[Array]) -> None:
-        nbytes = total_bytes(arrays)
-        arrives_at = self._link.arrival(self._clock, nbytes, self._factor(self._run.start.slow_link))
-        channel = self._channel(send.key, Direction.TO_HOST)
-        self._run.asked_at = arrives_at
-        self._progress.sent.append(Message(channel, tuple(arrays), arrives_at, send.place))
-        self._progress.spans.append(Span(Kind.SEND, send.place, self._clock, self._clock, nbytes, channel, arrives_at))
+        channel, slowdown = self._channel(send.key, Direction.TO_HOST), self._factor(self._run.start.slow_link)
+        self._run.asked_at = self._clock.send(channel, arrays, send.place, slowdown)
 
     def _receive(self, receive: Receive, message: Message) -> Sequence[Array]:
-        self._progress.received.append(message.channel)
+        clock = self._clock
+        clock.progress.received.append(message.channel)
         check_message(message, receive.expected, receive.place)
-        since, asked_at, self._run.asked_at = self._clock, self._run.asked_at, 0.0
-        self._wait_until(message.arrives_at, "host_wait")
+        since, asked_at, self._run.asked_at = clock.now, self._run.asked_at, 0.0
+        clock.wait_until(message.arrives_at, "host_wait")
         if receive.host_seconds:
             answered_at = (asked_at or since) + receive.host_seconds
-            self._wait_until(answered_at + host_transfer_seconds(message.nbytes, self._options.chip), "host_wait")
-        self._progress.spans.append(
-            Span(Kind.RECEIVE, receive.place, since, self._clock, message.nbytes, message.channel, message.arrives_at)
+            clock.wait_until(answered_at + host_transfer_seconds(message.nbytes, self._options.chip), "host_wait")
+        clock.progress.spans.append(
+            Span(Kind.RECEIVE, receive.place, since, clock.now, message.nbytes, message.channel, message.arrives_at)
         )
         return message.arrays
 
@@ -248,15 +217,6 @@ class Core:
         del self._run
         return Finished(tuple(returned), tuple(hash_arrays([array]) for array in results), exchanged)
 
-    def _spend(self, seconds: float, cause: str) -> None:
-        self._clock += seconds
-        self._progress.seconds[cause] += seconds
-
-    def _wait_until(self, moment: float, cause: str) -> None:
-        if moment > self._clock:
-            self._progress.seconds[cause] += moment - self._clock
-            self._clock = moment
-
     def _watch(self, kind: str, instruction: Instruction, detail: str) -> None:
         # A NaN spreads, so only the first says anything. Each bad index is a mistake of its own.
         anomaly = kind, instruction.place if kind == "out_of_range" else ""
@@ -264,7 +224,7 @@ class Core:
             self._reported.add(anomaly)
             what, fix = _ANOMALIES[kind]
             where = f"On core {self._id}, in step {self._run.start.number} (launches count from 1)"
-            self._progress.findings.append(
+            self._clock.progress.findings.append(
                 Finding(
                     kind,
                     f"{where}, {instruction.place} {what}: {detail}.",

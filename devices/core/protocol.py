@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tpusim.channels.faults import Fault
@@ -15,6 +16,16 @@ from tpusim.devices.cost.time_by_place import Span
 from tpusim.devices.hlo.types import Array
 
 CAUSES = ("compute", "collective", "host_wait", "launch")
+
+
+class Stream(IntEnum):
+    """The parts of a device that run programs. They share its memory and channels, and each keeps its own time.
+
+    Recordings hold these numbers.
+    """
+
+    TENSOR_CORE = 0
+    SPARSE_CORE = 1
 
 
 class Operand(NamedTuple):
@@ -40,12 +51,11 @@ class Start:
     operands: tuple[Operand, ...]
     destinations: tuple[Destination, ...]
     issued_at: float
-    upload_seconds: float
     slow_core: tuple[float, float]  # From when, and by what factor.
     slow_link: tuple[float, float]
     place: str
-    upload_bytes: int
-    is_sparse: bool = False
+    uploads: Sequence[int]  # The sizes of the arguments that the host sends for it.
+    stream: Stream
 
 
 @dataclass(slots=True)

@@ -166,7 +166,7 @@ class Prices:
         """How much longer than the core the link to its host is busy. Nothing need wait for a send or an infeed."""
         timeline = self._timelines[self._entry]
         nbytes = max(sum(each.nbytes for each in transfers if each.to_host is to_host) for to_host in (True, False))
-        return max(nbytes / self._tpu.chip.host_link_bytes_per_second, timeline.sent_by) - timeline.clock
+        return max(nbytes / self._tpu.chip.host_link_bytes_per_second, timeline.to_host.drained_at) - timeline.clock
 
     def _lay_out(self, fused: Fused, after: Fused | None = None) -> None:
         if fused not in self._timelines:

@@ -10,9 +10,9 @@ class Link:
     def __init__(self, chip: Chip) -> None:
         self._chip = chip
         self._latency = host_transfer_seconds(0, chip)
-        self._free_at = 0.0
+        self.drained_at = 0.0  # When all that has left has arrived.
 
-    def arrival(self, now: float, nbytes: int, slowdown: float) -> float:
-        arrives_at = max(now, self._free_at) + slowdown * host_transfer_seconds(nbytes, self._chip)
-        self._free_at = arrives_at - self._latency
-        return arrives_at
+    def arrival(self, now: float, nbytes: int, slowdown: float = 1.0) -> float:
+        free_at = self.drained_at - self._latency
+        self.drained_at = max(now, free_at) + slowdown * host_transfer_seconds(nbytes, self._chip)
+        return self.drained_at

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tpusim.channels.keys import transfer_key
 from tpusim.devices.cost.fusion import STANDALONE, Kernel
+from tpusim.devices.cost.link import Link
 from tpusim.devices.cost.network import host_op_seconds, host_transfer_seconds
 from tpusim.devices.cost.node import MATMULS, Node
 from tpusim.devices.hardware.chips import Chip
@@ -40,11 +41,14 @@ class Timeline:
     answers: Mapping[str, float]  # The host's seconds for a reply, by transfer key.
     waits: dict[Kernel, float] = field(default_factory=dict)  # The core's idle time, by collective or transfer.
     clock: float = 0.0
-    sent_by: float = 0.0  # When all that the core has sent is at the host.
+    to_host: Link = field(init=False)
     _network_free_at: float = 0.0
     _host_free_at: float = 0.0
     _asked_bytes: int | None = None  # Sent since the host last answered.
     _ready: dict[Node, _Ready] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.to_host = Link(self.chip)
 
     def run(self, order: Iterable[Kernel], seconds_of: Callable[[Kernel], float]) -> None:
         """The compiler starts an overlapped collective as early as it can and moves light work out of its way.
@@ -70,7 +74,7 @@ class Timeline:
 
     def follow(self, earlier: "Timeline") -> None:
         """Start where another ends: the host may answer in a loop's body what its condition asked."""
-        self.sent_by, self._asked_bytes = earlier.sent_by - earlier.clock, earlier._asked_bytes
+        self.to_host.drained_at, self._asked_bytes = earlier.to_host.drained_at - earlier.clock, earlier._asked_bytes
 
     def _run_in_order(self, kernel: Kernel, seconds: float) -> None:
         node, chip = kernel.lead, self.chip
@@ -78,8 +82,8 @@ class Timeline:
             self._network_free_at = max(self.clock, self._network_free_at) + seconds
             self._wait(self._network_free_at, kernel)
         elif node.opcode == "send":
-            nbytes, link_free_at = logical_bytes(node.inputs), self.sent_by - chip.host_latency_seconds
-            self.sent_by = max(self.clock, link_free_at) + host_transfer_seconds(nbytes, chip)
+            nbytes = logical_bytes(node.inputs)
+            self.to_host.arrival(self.clock, nbytes)
             self._asked_bytes = (self._asked_bytes or 0) + nbytes
         elif node.opcode == "recv-done":
             nbytes = logical_bytes(node.parts)
@@ -87,7 +91,7 @@ class Timeline:
             if self._asked_bytes is not None:
                 key = transfer_key(node.instruction.attrs.get("frontend_attributes", {}).get(RENDEZVOUS_KEY, ""))
                 work = self.answers.get(key, host_op_seconds(self._asked_bytes + nbytes, chip))
-                self._host_free_at, self._asked_bytes = self.sent_by + max(stated, work), None
+                self._host_free_at, self._asked_bytes = self.to_host.drained_at + max(stated, work), None
             elif stated:
                 self._host_free_at = max(self._host_free_at, self.clock) + stated
             self._wait(self._host_free_at + host_transfer_seconds(nbytes, chip), kernel)

@@ -1,11 +1,12 @@
 """The host's side of the cores: it launches programs, carries messages and lets collectives meet."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import xxhash
 
@@ -14,16 +15,27 @@ from tpusim.channels.faults import DeviceLost, Fault
 from tpusim.channels.findings import Finding
 from tpusim.channels.keys import Channel
 from tpusim.channels.messages import Message, total_bytes
-from tpusim.channels.waits import ChannelWait, CollectiveWait
+from tpusim.channels.waits import ChannelWait, CollectiveWait, ResultWait
 from tpusim.devices.compiler.steps import Exchange
-from tpusim.devices.core.protocol import Advancing, Cores, Destination, Exchanging, Finished, Operand, Order, Start
+from tpusim.devices.core.clock import results_span
+from tpusim.devices.core.protocol import (
+    Advancing,
+    Cores,
+    Destination,
+    Exchanging,
+    Finished,
+    Operand,
+    Order,
+    Start,
+    Stream,
+)
 from tpusim.devices.cost.estimate import Prices
 from tpusim.devices.cost.link import Link
 from tpusim.devices.cost.memory import check_fits
-from tpusim.devices.cost.network import collective_seconds, host_transfer_seconds
-from tpusim.devices.cost.time_by_place import Kind, Span
+from tpusim.devices.cost.network import collective_seconds
 from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.hlo.types import Array
+from tpusim.devices.machine.gangs import Gangs
 from tpusim.devices.machine.injection import Injector
 from tpusim.devices.machine.ledger import Ledger
 from tpusim.devices.machine.loading import Loader
@@ -31,38 +43,41 @@ from tpusim.devices.machine.mirrors import Heap, Mirror
 from tpusim.devices.machine.observations import RESULTS, Observation, Observer
 from tpusim.devices.machine.requests import Assignment, Launch, Moment
 from tpusim.devices.machine.scheduler import Scheduler
+from tpusim.devices.machine.work import Job, Submission, Work
+
+OnError: TypeAlias = Callable[[Work[Any], BaseException, bool], None]  # The flag says that a core itself raised it.
 
 
-@dataclass
-class _Launched:
-    number: int
-    request: Launch
-    done: Callable[[list[list[Mirror]], Moment], None]
-    results: list[list[Mirror]]
-    running: int
-    ends_at: Moment
-    groups: dict[tuple[str, int], tuple[int, ...]] = field(default_factory=dict)
+class Listener(Protocol):
+    """What takes the host's part."""
 
-    @cached_property
-    def cores(self) -> tuple[int, ...]:
-        return tuple(assignment.core for assignment in self.request.assignments)
+    def on_accepted(self, submission: Submission) -> None: ...
 
-    def cores_of(self, exchange: Exchange, group: tuple[int, ...]) -> tuple[int, ...]:
-        key = exchange.signature, group[0]
-        if key not in self.groups:
-            self.groups[key] = tuple(self.request.assignments[member].core for member in group)
-        return self.groups[key]
+    def on_message(self, message: Message) -> None: ...
+
+    def on_done(self, submission: Submission) -> None: ...
+
+    def on_error(self, work: Work[Any], error: BaseException, raised_by_core: bool) -> None: ...
+
+
+class _Part(NamedTuple):
+    """One core's part of a launch."""
+
+    submission: Submission
+    assignment: Assignment
+    participant: int
+    results: list[Mirror]
 
 
 @dataclass
 class _CoreState:
     link: Link
-    queue: deque[tuple[_Launched, int]] = field(default_factory=deque)  # The first is running.
+    queue: deque[_Part] = field(default_factory=deque)
+    is_started: bool = False  # The first in the queue.
     order: Order = field(default_factory=Order)
     advancing: Advancing | None = None
     wait: ChannelWait | CollectiveWait | None = None
     sent_keys: frozenset[str] | None = None  # Of its latest program.
-    is_sparse: bool = False
 
 
 class Dispatcher:
@@ -79,45 +94,84 @@ class Dispatcher:
         ledger: Ledger,
         injector: Injector,
         observer: Observer | None,
-        on_message: Callable[[Message], None],
+        listener: Listener,
     ) -> None:
         self.heap = Heap(cores, tpu.chip)
+        self.pending: dict[Submission, None] = {}  # In the order of submission.
         self._tpu = tpu
         self._cores = cores
         self._scheduler = scheduler
         self._ledger = ledger
         self._injector = injector
         self._observer = observer
-        self.core_fault: Fault | None = None  # The latest that a core itself raised.
-        self._on_message = on_message
+        self._listener = listener
+        self._gangs = Gangs()
+        self._starved: set[int] = set()  # The cores whose next launch takes a pending result.
         self._states: dict[int, _CoreState] = {}
         self._loader = Loader(cores)
-        self._meetings: Meetings[tuple[float, Any, Exchange]] = Meetings()
-
-    @property
-    def waits(self) -> list[ChannelWait | CollectiveWait]:
-        return [state.wait for _, state in sorted(self._states.items()) if state.wait]
+        self._meetings: Meetings[tuple[float, Any, Exchange, Submission]] = Meetings()
 
     @property
     def sent_keys(self) -> dict[int, frozenset[str]]:
         return {core: state.sent_keys for core, state in self._states.items() if state.sent_keys is not None}
 
-    def launch(self, request: Launch, done: Callable[[list[list[Mirror]], Moment], None]) -> None:
+    def running(self, core: int) -> Submission:
+        return self._states[core].queue[0].submission
+
+    def unfinished_cores(self, submission: Submission) -> tuple[int, ...]:
+        return tuple(
+            core for core, state in self._states.items() if any(p.submission is submission for p in state.queue)
+        )
+
+    def channel_waits(self) -> list[ChannelWait]:
+        return [state.wait for _, state in sorted(self._states.items()) if isinstance(state.wait, ChannelWait)]
+
+    def collective_waits(self) -> tuple[CollectiveWait, ...]:
+        waits = (state.wait for _, state in sorted(self._states.items()) if isinstance(state.wait, CollectiveWait))
+        return tuple(replace(wait, unlaunched=self._gangs.absent(self.running(wait.core).gang)) for wait in waits)
+
+    def result_waits(self) -> tuple[ResultWait, ...]:
+        makers = {m: core for core, state in self._states.items() for part in state.queue for m in part.results}
+        return tuple(
+            ResultWait(core, makers[argument], self.running(core).launch.place)
+            for core in sorted(self._starved)
+            for argument in self._states[core].queue[0].assignment.arguments
+            if isinstance(argument, Mirror) and argument in makers
+        )
+
+    def check_alive(self, launch: Launch) -> None:
+        self._injector.begin_step([assignment.core for assignment in launch.assignments])
+        for assignment in launch.assignments:
+            self._injector.check_alive(assignment.core, launch.at.seconds)
+
+    def submit(self, launch: Launch, host: int = 0, job: Job[Any] | None = None) -> Submission:
         """Queue it on all its cores at once, so that every core sees launches in one order."""
-        self._injector.begin_step([assignment.core for assignment in request.assignments])
-        for assignment in request.assignments:
-            self._injector.check_alive(assignment.core, request.at.seconds)
-        self._loader.load(request.assignments)
-        self._ledger.launches += 1
-        number, count = self._ledger.launches, len(request.assignments)
+        assignments = launch.assignments
+        self._loader.load(assignments)
+        number = self._ledger.launches = self._ledger.launches + 1
+        gang, fault = self._gangs.join(launch, number)
+        submission = Submission(
+            host=host,
+            ends_at=launch.at,
+            result=[[Mirror(each, ready_at=math.inf) for each in a.executable.result_types] for a in assignments],
+            number=number,
+            launch=launch,
+            cores=launch.cores or tuple(assignment.core for assignment in assignments),
+            gang=gang,
+            outstanding=len(assignments),
+            job=job,
+        )
+        self.pending[submission] = None
         if self._observer:
-            self._observer.launched(number, request)
-        launched = _Launched(number, request, done, [[] for _ in range(count)], count, request.at)
-        for participant, assignment in enumerate(request.assignments):
-            queue = self._state(assignment.core).queue
-            queue.append((launched, participant))
-            if len(queue) == 1:
-                self._start(assignment.core)
+            self._observer.launched(submission)
+        self._listener.on_accepted(submission)
+        for assignment, participant, results in zip(assignments, launch.participants, submission.result, strict=True):
+            self._state(assignment.core).queue.append(_Part(submission, assignment, participant, results))
+        if fault:
+            self._listener.on_error(submission, fault.copy(), False)
+        for assignment in assignments:
+            self._start(assignment.core)
+        return submission
 
     def send(self, channel: Channel, arrays: Sequence[Array], now: float, sender: str) -> None:
         if self._injector.loses(channel, now):
@@ -141,15 +195,44 @@ class Dispatcher:
                     self._advance(core, message.arrives_at)
                     return
 
-    def abort(self) -> None:
-        """Drop every launch and message. Buffers stay."""
-        for state in self._states.values():
-            if state.advancing:
-                with suppress(DeviceLost):
-                    state.advancing()
-            state.queue.clear()
-            state.order, state.advancing, state.wait = Order(forget_messages=True), None, None
-        self._meetings = Meetings()
+    def count_down(self, submission: Submission) -> None:
+        """A core has finished it, or the host has answered one of its calls."""
+        submission.outstanding -= 1
+        if not submission.outstanding and not submission.is_over:
+            submission.is_over = True
+            del self.pending[submission]
+            self._listener.on_done(submission)
+
+    def spoil(self, failed: Submission) -> None:
+        assert failed.fault is not None
+        self._gangs.fail(failed.gang, failed.fault)
+        for mirror in (mirror for results in failed.result for mirror in results):
+            mirror.value, mirror.buffers, mirror.ready_at, mirror.fault = None, {}, math.inf, failed.fault
+
+    def drop_failed(self) -> set[int]:
+        """Take failed launches off the cores. Gives the cores that this leaves idle, and so without their messages."""
+        used = {assignment.core for each in self.pending if each.fault for assignment in each.launch.assignments}
+        for core in sorted(used):
+            state = self._state(core)
+            if state.queue and state.queue[0].submission.fault:
+                if state.advancing:
+                    with suppress(DeviceLost):
+                        state.advancing()
+                state.is_started, state.advancing, state.wait, state.order.start = False, None, None, None
+                self._starved.discard(core)
+            state.queue = deque(part for part in state.queue if not part.submission.fault)
+        self.pending = {each: None for each in self.pending if not each.fault}
+        self._meetings.withdraw(lambda arrival: arrival[-1].fault is not None)
+        self.forget_messages(emptied := {core for core in used if not self._states[core].queue})
+        return emptied
+
+    def forget_messages(self, cores: Iterable[int]) -> None:
+        for core in cores:
+            self._state(core).order = Order(forget_messages=True)
+
+    def start_idle_cores(self) -> None:
+        for core in sorted(self._states):
+            self._start(core)
 
     def _state(self, core: int) -> _CoreState:
         if core not in self._states:
@@ -166,9 +249,9 @@ class Dispatcher:
         passed = {each.buffers.get(assignment.core) for each in assignment.arguments if isinstance(each, Mirror)}
         return self.heap.resident_bytes(assignment.core) - sum(buffer.nbytes for buffer in passed if buffer)
 
-    def _exchange_seconds(self, launched: _Launched, participant: int, index: int, group: tuple[int, ...]) -> float:
+    def _exchange_seconds(self, part: _Part, index: int, group: tuple[int, ...]) -> float:
         """A program was priced for the slice's first cores, and is priced again for any others that run it."""
-        executable, cores = launched.request.assignments[participant].executable, launched.cores
+        executable, cores = part.assignment.executable, part.submission.cores
         collectives = executable.exchanges[index].collectives
         if not executable.lockstep:
             return sum(collective_seconds(c.instruction.opcode, c.operand_bytes, group, self._tpu) for c in collectives)
@@ -179,40 +262,46 @@ class Dispatcher:
         return sum(prices[cores].collective(each.instruction) for each in collectives)
 
     def _start(self, core: int) -> None:
+        """Begin the core's next launch, if it has one and can."""
         state = self._states[core]
-        launched, participant = state.queue[0]
-        request = launched.request
-        assignment = request.assignments[participant]
-        executable = assignment.executable
-        state.sent_keys, state.is_sparse = executable.sent_keys, request.is_sparse
-        self.heap.refresh(
-            each for each in assignment.arguments if isinstance(each, Mirror) and core not in each.buffers
-        )
-        uploads = [each.nbytes for each in assignment.arguments if not isinstance(each, Mirror)]
+        if state.is_started or not state.queue:
+            return
+        submission, assignment, participant, results = state.queue[0]
+        launch, executable = submission.launch, assignment.executable
+        mirrors = [each for each in assignment.arguments if isinstance(each, Mirror)]
+        if (issued_at := max([launch.at.seconds, *[each.ready_at for each in mirrors]])) == math.inf:
+            self._starved.add(core)
+            if fault := next((each.fault for each in mirrors if each.fault), None):
+                self._listener.on_error(submission, fault.copy(), False)
+            return
+        self._starved.discard(core)
+        state.is_started, state.sent_keys = True, executable.sent_keys
+        self.heap.refresh([each for each in mirrors if core not in each.buffers])
         if self._ledger.timeline:
             memory, others = executable.memory, self._other_bytes(assignment)
             self._ledger.timeline.expect_launch(core, memory.argument_bytes + others, memory.peak_bytes + others)
         destinations = []
-        for index, type_ in enumerate(executable.result_types):
-            buffer = self.heap.allocate(core, type_) if index in assignment.kept else None
-            launched.results[participant].append(Mirror(type_, buffers={core: buffer} if buffer else {}))
-            destinations.append(Destination(buffer.handle if buffer else None, index in assignment.returned))
+        for index, mirror in enumerate(results):
+            handle = None
+            if index in assignment.kept:
+                buffer = mirror.buffers[core] = self.heap.allocate(core, mirror.type)
+                handle = buffer.handle
+            destinations.append(Destination(handle, index in assignment.returned))
         state.order.start = Start(
             self._loader[executable].number,
-            launched.number,
+            submission.number,
             participant,
-            request.scope,
+            launch.scope,
             tuple(self._operand(core, argument) for argument in assignment.arguments),
             tuple(destinations),
-            request.at.seconds,
-            host_transfer_seconds(sum(uploads), self._tpu.chip) if uploads else 0.0,
+            issued_at,
             self._injector.slowdown("slow_core", core),
             self._injector.slowdown("slow_link", core),
-            request.place,
-            sum(uploads),
-            request.is_sparse,
+            launch.place,
+            [each.nbytes for each in assignment.arguments if not isinstance(each, Mirror)],
+            launch.stream,
         )
-        self._advance(core, request.at.seconds)
+        self._advance(core, issued_at)
 
     def _operand(self, core: int, argument: Array | Mirror) -> Operand:
         if not isinstance(argument, Mirror):
@@ -226,19 +315,24 @@ class Dispatcher:
         state = self._states[core]
         order, state.order, state.wait = state.order, Order(), None
         order.released = self.heap.take_released(core)
-        launched, participant = state.queue[0]
-        is_heavy = launched.request.assignments[participant].executable.is_heavy
-        state.advancing = self._cores.advance(core, order, ticket, is_heavy)
-        at = Moment(now if state.is_sparse else max(now, self._ledger.clocks.get(core, 0.0)), core)
-        self._scheduler.add_core_event(at, partial(self._collect, core))
+        submission, assignment, _, _ = state.queue[0]
+        state.advancing = self._cores.advance(core, order, ticket, assignment.executable.is_heavy)
+        if submission.launch.stream is Stream.TENSOR_CORE:
+            now = max(now, self._ledger.clocks.get(core, 0.0))
+        self._scheduler.add_core_event(Moment(now, core), partial(self._collect, core), submission)
 
     def _collect(self, core: int) -> None:
         state = self._states[core]
+        submission = state.queue[0].submission
         advancing, state.advancing = state.advancing, None
         assert advancing is not None
         progress, ticket = advancing()
-        self._injector.check_alive(core, progress.clock)
-        self._ledger.note_progress(core, progress, state.is_sparse)
+        try:
+            self._injector.check_alive(core, progress.clock)
+        except DeviceLost as preemption:
+            self._listener.on_error(submission, preemption, False)
+            return
+        self._ledger.note_progress(core, progress, submission.launch.stream)
         for message in progress.sent:
             seen = self._ledger.note_sent(message)
             if self._observer:
@@ -246,7 +340,9 @@ class Dispatcher:
             if self._injector.loses(message.channel, message.arrives_at):
                 self._ledger.note_lost(message.channel)
             else:
-                self._on_message(message)
+                self._listener.on_message(message)
+                if submission.fault:
+                    return
         match progress.state:
             case ChannelWait() as wait:
                 state.wait = wait
@@ -256,55 +352,50 @@ class Dispatcher:
             case Finished() as finished:
                 self._finish(core, finished, progress.clock)
             case Fault() as fault:
-                self.core_fault = fault
-                raise fault
+                self._listener.on_error(submission, fault, True)
             case _:
                 self._advance(core, progress.clock)
 
     def _arrive(self, core: int, exchanging: Exchanging, now: float, ticket: Any) -> None:
         state = self._states[core]
-        launched, participant = state.queue[0]
-        exchange = launched.request.assignments[participant].executable.exchanges[exchanging.index]
+        submission, assignment, participant, _ = part = state.queue[0]
+        exchange = assignment.executable.exchanges[exchanging.index]
         found = exchange.group_of.get(participant)
         group = (participant,) if found is None else exchange.groups[found]
-        cores = launched.cores_of(exchange, group)
-        signature = launched.request.scope, exchange.signature
+        cores = submission.cores_of(exchange, group)
+        signature = submission.gang, exchange.signature
         state.wait = CollectiveWait(core, cores, signature, exchange.place)
-        if arrivals := self._meetings.arrive(core, cores, signature, (now, ticket, exchange)):
-            if other := next((each for _, _, each in arrivals if each.place != exchange.place), None):
+        if arrivals := self._meetings.arrive(core, cores, signature, (now, ticket, exchange, submission)):
+            clocks, tickets, exchanges, _ = zip(*arrivals, strict=True)
+            if other := next((each for each in exchanges if each.place != exchange.place), None):
                 self._ledger.note(_unlike_collectives(exchange, other))
-            seconds = self._exchange_seconds(launched, participant, exchanging.index, cores)
-            met_at = max(clock for clock, _, _ in arrivals)
+            seconds, met_at = self._exchange_seconds(part, exchanging.index, cores), max(clocks)
             ends_at = met_at + seconds * self._injector.link_factor(cores, met_at)
-            shares = self._cores.combine(core, exchange, group, [ticket for _, ticket, _ in arrivals])
-            for member, share in zip(cores, shares, strict=True):
+            for member, share in zip(cores, self._cores.combine(core, exchange, group, tickets), strict=True):
                 order = self._states[member].order
                 order.met_at, order.exchanged_at = met_at, ends_at
                 self._advance(member, ends_at, share)
 
     def _finish(self, core: int, finished: Finished, now: float) -> None:
-        queue = self._states[core].queue
-        launched, participant = queue.popleft()
-        results = launched.results[participant]
+        state = self._states[core]
+        submission, _, _, results = state.queue[0]
+        launch = submission.launch
         for mirror, value, digest in zip(results, finished.values, finished.digests, strict=True):
-            mirror.value, mirror.digest = value, digest
+            mirror.value, mirror.digest, mirror.ready_at = value, digest, now
         digest = xxhash.xxh3_128_digest(b"".join((finished.exchanged, *finished.digests)))
-        seen = Observation(RESULTS, core, digest, now, finished.values, launched.request.place)
+        seen = Observation(RESULTS, core, digest, now, finished.values, launch.place)
         self._ledger.digests.add(seen)
         if self._observer:
-            self._observer.core_finished(launched.number, participant, results, seen)
-        ended = now
-        if downloads := [mirror.type.nbytes for mirror in results if mirror.value is not None and not mirror.buffers]:
-            now += host_transfer_seconds(sum(downloads), self._tpu.chip)
-        self._ledger.note_spans(
-            core, [Span(Kind.RESULTS, seen.place, ended, ended, sum(downloads), None, now)], launched.request.is_sparse
-        )
-        launched.ends_at = max(launched.ends_at, Moment(now, core))
-        launched.running -= 1
-        if queue:
-            self._start(core)
-        if not launched.running:
-            launched.done(launched.results, launched.ends_at)
+            self._observer.core_finished(results, seen)
+        downloads = [mirror.type.nbytes for mirror in results if mirror.value is not None and not mirror.buffers]
+        span = results_span(launch.place, now, downloads, self._tpu.chip)
+        self._ledger.note_spans(core, [span], launch.stream)
+        submission.ends_at = max(submission.ends_at, Moment(span.arrives_at, core))
+        state.queue.popleft()
+        state.is_started = False
+        for each in (core, *sorted(self._starved)):
+            self._start(each)
+        self.count_down(submission)
 
 
 def _unlike_collectives(*exchanges: Exchange) -> Finding:

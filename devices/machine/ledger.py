@@ -1,12 +1,13 @@
 """The account of a run: digests, traffic, time and memory."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tpusim.channels.findings import Finding
-from tpusim.channels.keys import Channel, transfer_key
+from tpusim.channels.keys import Channel, Direction, transfer_key
 from tpusim.channels.messages import Message, total_bytes
-from tpusim.devices.core.protocol import CAUSES, Progress
+from tpusim.channels.waits import name_cores
+from tpusim.devices.core.protocol import CAUSES, Progress, Stream
 from tpusim.devices.cost.time_by_place import Account, Span
 from tpusim.devices.hlo.hashing import hash_arrays
 from tpusim.devices.machine.observations import Digests, Observation
@@ -53,27 +54,44 @@ class Ledger:
         if left := self.unread.pop(channel, 0) - 1:
             self.unread[channel] = left
 
-    def note_progress(self, core: int, progress: Progress, is_sparse: bool = False) -> None:
+    def forget_unread(self, is_dropped: Callable[[Channel], bool]) -> None:
+        self.unread = Counter({channel: n for channel, n in self.unread.items() if not is_dropped(channel)})
+
+    def unread_findings(self, of_feeds: bool) -> list[Finding]:
+        cores: dict[tuple[str, Direction], list[int]] = {}
+        for channel in (each for each in self.unread.elements() if each.is_feed == of_feeds):
+            cores.setdefault((transfer_key(channel.key), channel.direction), []).append(channel.core)
+        return [
+            Finding(
+                "unread_messages",
+                f"Messages on {key} {'from' if direction is Direction.TO_HOST else 'for'} {name_cores(each)} were sent "
+                f"and never received: {len(each)} in all. On a TPU a full queue stalls its sender.",
+                "receive as often as the other side sends.",
+            )
+            for (key, direction), each in cores.items()
+        ]
+
+    def note_progress(self, core: int, progress: Progress, stream: Stream) -> None:
         """Clocks and causes are the TensorCores'. To those, waiting for a SparseCore is waiting for the host."""
         self.flops[core] += progress.flops
-        if is_sparse:
+        if stream is not Stream.TENSOR_CORE:
             self.clocks.setdefault(core, 0.0)
         else:
             self.clocks[core] = progress.clock
             totals = self.seconds[core]
             for cause, seconds in progress.seconds.items():
                 totals[cause] += seconds
-        self.note_spans(core, progress.spans, is_sparse)
+        self.note_spans(core, progress.spans, stream)
         for channel in progress.received:
             self.note_received(channel)
         for finding in progress.findings:
             self.note(finding)
 
-    def note_spans(self, core: int, spans: Sequence[Span], is_sparse: bool = False) -> None:
-        if not is_sparse:
+    def note_spans(self, core: int, spans: Sequence[Span], stream: Stream) -> None:
+        if stream is Stream.TENSOR_CORE:
             self.account.cores[core].add(spans)
         if self.timeline:
-            self.timeline.add_to_core(core, spans, is_sparse)
+            self.timeline.add_to_core(core, spans, stream)
 
     def note_memory(self, argument_bytes: int, peak_bytes: int) -> None:
         if peak_bytes > self.peak_bytes:

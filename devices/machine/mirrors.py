@@ -1,10 +1,12 @@
 """The host's view of arrays that stay on the cores."""
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
+from tpusim.channels.faults import Fault
 from tpusim.devices.core.protocol import Cores
 from tpusim.devices.cost.memory import padded_bytes
 from tpusim.devices.hardware.chips import Chip
@@ -31,6 +33,8 @@ class Mirror:
     value: Array | None = None
     buffers: dict[int, Buffer] = field(default_factory=dict)
     digest: bytes = b""  # Known for what a core produced.
+    ready_at: float = 0.0  # When its core had made it. Infinite while it is pending, or if its launch failed.
+    fault: Fault | None = None  # What ended that launch.
 
     @staticmethod
     def of(array: Array) -> "Mirror":
@@ -73,7 +77,10 @@ class Heap:
         """Give each mirror its value. That is the simulator's business, so it takes no simulated time."""
         stale = defaultdict(list)
         for mirror in mirrors:
+            if mirror.fault:
+                raise mirror.fault.copy()
             if mirror.value is None:
+                assert mirror.ready_at < math.inf, "a pending result is read only after a wait"
                 stale[min(mirror.buffers)].append(mirror)
         for core, waiting in stale.items():
             values = self._cores.read(core, [mirror.buffers[core].handle for mirror in waiting])

@@ -7,11 +7,10 @@ from typing import NamedTuple, Protocol
 
 import xxhash
 
-from tpusim.channels.faults import Fault
 from tpusim.channels.messages import Message
 from tpusim.devices.hlo.types import Array
 from tpusim.devices.machine.mirrors import Mirror
-from tpusim.devices.machine.requests import Launch
+from tpusim.devices.machine.work import Submission
 
 RESULTS = "results"  # Stands in for the key where a core finishes a program.
 
@@ -27,17 +26,28 @@ class Observation(NamedTuple):
     place: str
 
 
+class Abort(NamedTuple):
+    """What a fault ended."""
+
+    status: str
+    raised_by_core: bool
+    launches: Sequence[int]  # By number.
+    emptied_cores: Sequence[int]  # They lost their queued messages.
+
+
 class Observer(Protocol):
-    def launched(self, number: int, launch: Launch) -> None: ...
+    def launched(self, submission: Submission) -> None: ...
 
     def host_sent(self, message: Message, at: float, observation: Observation) -> None: ...
 
     def core_sent(self, observation: Observation) -> None: ...
 
-    def core_finished(self, number: int, participant: int, results: Sequence[Mirror], seen: Observation) -> None: ...
+    def core_finished(self, results: Sequence[Mirror], observation: Observation) -> None: ...
 
-    def run_ended(self, fault: Fault | None, raised_by_core: bool) -> None:
-        """The machine is idle again."""
+    def aborted(self, abort: Abort) -> None: ...
+
+    def waited(self) -> None:
+        """A host has what it waited for."""
 
 
 class Digests:

@@ -5,13 +5,17 @@ Every request says at which simulated moment it is made, and is answered with a 
 
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from tpusim.channels.keys import Channel
 from tpusim.channels.messages import Expected
 from tpusim.devices.compiler.executable import Executable
+from tpusim.devices.core.protocol import Stream
 from tpusim.devices.hlo.types import Array
 from tpusim.devices.machine.mirrors import Mirror
+
+if TYPE_CHECKING:
+    from tpusim.devices.machine.work import Submission
 
 
 class Moment(NamedTuple):
@@ -98,14 +102,41 @@ class Service:
 
 @dataclass(slots=True)
 class Launch:
-    """Run a program on each participant's core. The result is a list of mirrors for each."""
+    """Submit a program to each assigned core, and wait for it. The result is a list of mirrors for each."""
 
     at: Moment
     assignments: Sequence[Assignment]
     scope: int
     place: str
-    is_sparse: bool = False  # It runs on the devices' SparseCores, so it takes none of the TensorCores' time.
+    stream: Stream = Stream.TENSOR_CORE
     services: Sequence[Service] = ()
+    cores: tuple[int, ...] = ()  # Of all the program's participants, if other hosts launch some of them.
+
+    @property
+    def participants(self) -> Sequence[int]:
+        """Each assignment's place in the program."""
+        return (
+            [self.cores.index(each.core) for each in self.assignments] if self.cores else range(len(self.assignments))
+        )
+
+
+@dataclass(slots=True)
+class Await:
+    """Wait for a launch that was submitted earlier. The result is that of a Launch."""
+
+    at: Moment
+    submission: "Submission"
+    place: str
+
+
+@dataclass(slots=True)
+class Barrier:
+    """Wait until each of the hosts has reached a barrier of this name."""
+
+    at: Moment
+    name: str
+    hosts: tuple[int, ...]
+    place: str
 
 
 @dataclass(frozen=True)
@@ -121,15 +152,18 @@ class Join:
 
 
 Result = TypeVar("Result")
-Request: TypeAlias = Effect | Put | Get | Launch | Fork | Join
+Timed: TypeAlias = Effect | Put | Get | Launch | Await | Barrier
+Request: TypeAlias = Timed | Fork | Join
 Task: TypeAlias = Generator[Request, tuple[Any, Moment], Result]
 
 
-def footprint(request: Effect | Put | Get | Launch) -> Footprint:
+def footprint(request: Timed) -> Footprint:
     """The two ends of a FIFO commute with each other, so each end is a piece of state by itself."""
     if isinstance(request, Effect):
         return request.footprint
     if isinstance(request, Launch):
         return Footprint(writes=frozenset(("queue", assignment.core) for assignment in request.assignments))
+    if isinstance(request, Await | Barrier):
+        return Footprint()
     uses = request.messages if isinstance(request, Put) else request.channels
     return Footprint(writes=frozenset(channel for channel, _ in uses))

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable
 from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tpusim.devices.machine.requests import Footprint, Moment
 
@@ -16,6 +16,7 @@ class HostEvent(NamedTuple):
     action: Callable[[Moment], None]
     place: str
     footprint: Callable[[], Footprint]
+    owner: object  # The work that it is part of.
 
 
 class Scheduler:
@@ -25,30 +26,28 @@ class Scheduler:
     """
 
     def __init__(self) -> None:
-        self._events: list[tuple[float, bool, int, int, Callable[[], None]]] = []
+        self._events: list[tuple[float, bool, int, int, object, Callable[[], None]]] = []
         self._order = count()
 
-    def add_core_event(self, at: Moment, action: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (at.seconds, False, at.core, next(self._order), action))
+    def add_core_event(self, at: Moment, action: Callable[[], None], owner: object) -> None:
+        heapq.heappush(self._events, (at.seconds, False, at.core, next(self._order), owner, action))
 
     def add_host_event(self, event: HostEvent) -> None:
-        self._push(event.at, partial(event.action, event.at))
+        self._push(event.at, partial(event.action, event.at), event.owner)
 
-    def step(self) -> bool:
-        """Run the next event, if there is one."""
-        if not self._events:
-            return False
-        event = heapq.heappop(self._events)[-1]
-        event()
+    def run_until(self, condition: Callable[[], bool]) -> bool:
+        """False if no event is left first."""
+        events = self._events
+        while not condition():
+            if not events:
+                return False
+            heapq.heappop(events)[-1]()
         return True
 
-    def run(self) -> None:
-        """Until nothing is left, events added meanwhile included."""
-        while self.step():
-            pass
+    def cancel(self, has_ended: Callable[[Any], bool]) -> None:
+        """Drop the events of those owners."""
+        self._events[:] = [event for event in self._events if not has_ended(event[-2])]
+        heapq.heapify(self._events)
 
-    def clear(self) -> None:
-        self._events.clear()
-
-    def _push(self, at: Moment, action: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (at.seconds, True, at.core, next(self._order), action))
+    def _push(self, at: Moment, action: Callable[[], None], owner: object) -> None:
+        heapq.heappush(self._events, (at.seconds, True, at.core, next(self._order), owner, action))

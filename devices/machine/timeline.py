@@ -9,11 +9,13 @@ from typing import NamedTuple
 from tpusim.channels.keys import Direction
 from tpusim.channels.messages import Message
 from tpusim.channels.waits import Stall
+from tpusim.devices.core.protocol import Stream
 from tpusim.devices.cost.time_by_place import Kind, Span
 from tpusim.devices.hardware.slices import Slice
 
 SPANS_MAX = 100_000  # For the cores together, and as many for the hosts.
 _SPANS_PER_CORE_MIN = 100
+_STREAM_NAMES = {Stream.TENSOR_CORE: "", Stream.SPARSE_CORE: ", SparseCores"}
 
 
 class Track(NamedTuple):
@@ -21,10 +23,10 @@ class Track(NamedTuple):
 
     host: int
     core: int = -1
-    is_sparse: bool = False  # That core's SparseCores.
+    stream: Stream = Stream.TENSOR_CORE
 
     def __str__(self) -> str:
-        return f"host {self.host}" if self.core < 0 else f"core {self.core}{', SparseCores' * self.is_sparse}"
+        return f"host {self.host}" if self.core < 0 else f"core {self.core}{_STREAM_NAMES[self.stream]}"
 
 
 class MemoryLevel(NamedTuple):
@@ -82,8 +84,8 @@ class TimelineBuilder:
     def expect_launch(self, core: int, held_bytes: int, peak_bytes: int) -> None:
         self._needs[core] = held_bytes, peak_bytes
 
-    def add_to_core(self, core: int, spans: Iterable[Span], is_sparse: bool = False) -> None:
-        track = Track(self.host_of(core), core, is_sparse)
+    def add_to_core(self, core: int, spans: Iterable[Span], stream: Stream = Stream.TENSOR_CORE) -> None:
+        track = Track(self.host_of(core), core, stream)
         for span in spans:
             if self._add(track, span, self._core_room) and span.kind in (Kind.LAUNCH, Kind.RESULTS):
                 held, peak = self._needs[core]
@@ -105,7 +107,7 @@ class TimelineBuilder:
 
     def add_hang(self, stall: Stall, clocks: Mapping[int, float], now: float) -> None:
         for core, place in sorted(stall.blocked_cores.items()):
-            self.add_to_core(core, [Span(Kind.BLOCKED, place, clocks[core], clocks[core])])
+            self.add_to_core(core, [Span(Kind.BLOCKED, place, clocks.get(core, 0.0), clocks.get(core, 0.0))])
         now = max([now, *(span.end for spans in self._spans.values() for span in spans)])
         for wait in stall.waiting(Direction.TO_HOST):
             self.add_to_host(self.host_of(wait.channel.core), Span(Kind.BLOCKED, wait.place, now, now, 0, wait.channel))

@@ -61,6 +61,7 @@ class RecordingWriter:
         self._tracks = count()
         self._deflate = zlib.compressobj(wbits=-zlib.MAX_WBITS)
         self._checksum = 0
+        self._is_writable = True  # Not once it is closed, nor after a chunk that an interrupt tore.
 
     def open_track(self) -> Track:
         return partial(self._write_chunk, next(self._tracks))
@@ -69,12 +70,13 @@ class RecordingWriter:
         fields = without_folders(replace(report, time_by_place=(), devices=())).to_json()
         verdict = json.dumps({name: fields[name] for name in (*VERDICT_FIELDS, "simulated_seconds")})
         self.open_track()(messages().Records(records=[{"verdict": {"report": verdict}}]).SerializeToString(), True)
-        if self._output and not self._output.is_stream:
+        if self._is_writable and self._output and not self._output.is_stream:
             size = self._output.file.tell()
             self._output.file.seek(0)
             self._write(head(size))
 
     def close(self) -> None:
+        self._is_writable = False
         if output := self._output:
             with closing(output):
                 self._output = None
@@ -86,16 +88,20 @@ class RecordingWriter:
             output.close()
 
     def _write_chunk(self, track: int, data: bytes, compress: bool) -> None:
+        if self._failure:  # The script caught it, but a recording with a gap is worth nothing.
+            raise self._failure
+        if not self._is_writable:
+            return
+        self._is_writable = False
         raw = not compress or len(data) > DEFLATED_BYTES_MAX
         if not raw:
             data = self._deflate.compress(data) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
         self._checksum = checksum(track, raw, data, self._checksum)
         fields = b"\x08" + _varint(track) if track else b"", delimited(b"\x12", data), b"\x18\x01" * raw, b"\x25"
         self._write(delimited(CHUNK_TAG, b"".join((*fields, self._checksum.to_bytes(4, "little")))))
+        self._is_writable = True
 
     def _write(self, data: bytes) -> None:
-        if self._failure:  # The script caught it, but a recording with a gap is worth nothing.
-            raise self._failure
         try:
             if self._output is None:
                 self._output = Replacement(self._path, in_place=True)

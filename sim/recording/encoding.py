@@ -36,7 +36,9 @@ def _value(value: Value) -> dict[str, Any]:
 
 
 @lru_cache(64)  # A pod's launch is large.
-def launch_record(assigned: tuple[Assigned, ...], scope_step: int, place: int, is_sparse: bool) -> bytes:
+def launch_record(
+    assigned: tuple[Assigned, ...], scope_step: int, place: int, stream: int, cores: tuple[int, ...]
+) -> bytes:
     assignments = [
         {
             "core": core,
@@ -47,7 +49,8 @@ def launch_record(assigned: tuple[Assigned, ...], scope_step: int, place: int, i
         }
         for core, program, arguments, kept, returned in assigned
     ]
-    return record(launch={"assignments": assignments, "scope_step": scope_step, "place": place, "is_sparse": is_sparse})
+    fields = {"scope_step": scope_step, "place": place, "stream": stream, "cores": cores}
+    return record(launch=fields | {"assignments": assignments})
 
 
 @lru_cache(_REMEMBERED)

@@ -11,6 +11,7 @@ import numpy as np
 
 from tpusim.channels.faults import InputError
 from tpusim.channels.keys import Channel, Direction
+from tpusim.devices.core.protocol import Stream
 from tpusim.devices.hardware.chips import Chip, builtin_chip, chip_names, custom_chip
 from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.hlo.participants import Grid
@@ -63,7 +64,8 @@ class Launched:
     scope: int
     place: str
     at: float
-    is_sparse: bool
+    stream: Stream
+    cores: tuple[int, ...]
     last_uses: Sequence[StoredProgram | Resident | ResultOf]  # What no later event takes.
 
 
@@ -89,6 +91,8 @@ class Seen:
 class Aborted:
     status: str
     raised_by_core: bool
+    launches: frozenset[int] | None  # By number. None stands for all.
+    emptied_cores: Sequence[int]
 
 
 Event: TypeAlias = Launched | Sent | Seen | Aborted
@@ -144,7 +148,7 @@ class _Decoder:
                 case "launch":
                     yield self._launch(record.launch)
                 case "abort":
-                    yield Aborted(record.abort.status, record.abort.raised_by_core)
+                    yield self._abort(record.abort)
                 case "name":
                     self._names.append(record.name)
                 case "program":
@@ -181,7 +185,15 @@ class _Decoder:
                     last_uses.append(cast(Resident | ResultOf, argument))
             self._drop_blobs(stored.arguments)
         place = self._names[launch.place]
-        return Launched(assignments, self._scope, place, self._times.pop(), launch.is_sparse, last_uses)
+        cores = tuple(self._tpu.devices[core].id for core in launch.cores)
+        return Launched(assignments, self._scope, place, self._times.pop(), Stream(launch.stream), cores, last_uses)
+
+    def _abort(self, abort: Any) -> Aborted:
+        if not abort.HasField("extent"):
+            return Aborted(abort.status, abort.raised_by_core, None, range(self._tpu.num_devices))
+        launches = frozenset(self._launches - ago for ago in abort.extent.launches_ago)
+        cores = [self._tpu.devices[core].id for core in abort.extent.emptied_cores]
+        return Aborted(abort.status, abort.raised_by_core, launches, cores)
 
     def _put(self, put: Any) -> Sent:
         self._use += 1

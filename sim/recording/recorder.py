@@ -2,11 +2,12 @@
 
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Concatenate, ParamSpec
 from weakref import WeakKeyDictionary
 
-from tpusim.channels.faults import Fault, InputError
+from tpusim.channels.faults import InputError
 from tpusim.channels.messages import Message
 from tpusim.devices.compiler.executable import Executable
 from tpusim.devices.core.protocol import Cores
@@ -15,8 +16,8 @@ from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.hlo.hashing import hash_arrays
 from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.devices.machine.mirrors import Mirror
-from tpusim.devices.machine.observations import Observation
-from tpusim.devices.machine.requests import Launch
+from tpusim.devices.machine.observations import Abort, Observation
+from tpusim.devices.machine.work import Submission
 from tpusim.recording.container import Track, delimited
 from tpusim.recording.encoding import Sampled, Value, launch_record, put_record, record, seen_record
 from tpusim.recording.provenance import portable_module, software
@@ -31,6 +32,7 @@ _COMPRESSED_BLOBS_BYTES_MAX = 1 << 14  # Weights hardly compress, and trying is 
 _WAITING_BLOBS_BYTES_MAX = 1 << 20
 _RECORDS_PER_CHUNK = 256
 _RECORDED_CHOICES = ("executor", "precision", "seed", "faults", "max_iterations")
+_P = ParamSpec("_P")
 
 
 @dataclass(slots=True)
@@ -53,10 +55,24 @@ class _Names(dict[str, int]):
         return self.setdefault(name, len(self))
 
 
+def _whole_or_cut(method: Callable[Concatenate["Recorder", _P], None]) -> Callable[Concatenate["Recorder", _P], None]:
+    """Half an event would garble all that follows, so the recording ends with the last chunk before an interrupt."""
+
+    def guarded(recorder: "Recorder", /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        try:
+            method(recorder, *args, **kwargs)
+        except BaseException as error:
+            recorder.is_cut |= not isinstance(error, Exception)
+            raise
+
+    return guarded
+
+
 class Recorder:
     """Nothing is written before the first step, so bad input leaves an old recording alone."""
 
     def __init__(self, track: Track, settings: Settings, tpu: Slice, cores: Cores) -> None:
+        self.is_cut = False
         self._track = track
         self._records: list[bytes] = []
         self._literals: list[bytes] = []
@@ -69,13 +85,17 @@ class Recorder:
         self._sources: WeakKeyDictionary[Mirror, tuple[int, int, int] | int] = WeakKeyDictionary()
         self._streams: dict[tuple[str, int, str], _Stream] = {}
         self._sampler = Sampler(cores, self._literals)
-        self._scope = 0
+        self._scope = self._launches = 0
         constants = {name: value for name, (value, _) in tpu.chip.figures.items()}
         header = {"tpu": tpu.name, "chip": tpu.chip.name, "grid": tpu.grid, "chip_constants": json.dumps(constants)}
         choices = {name: getattr(settings, name) for name in _RECORDED_CHOICES}
         self._header = record(header=header | choices | {"cost_model": MODEL_VERSION, "software": software()})
 
-    def launched(self, number: int, launch: Launch) -> None:
+    @_whole_or_cut
+    def launched(self, submission: Submission) -> None:
+        launch, number = submission.launch, submission.number
+        self._launches += 1
+        self.is_cut |= number != self._launches
         known = self._program_count, len(self._blobs)
         assigned = []
         for each in launch.assignments:
@@ -87,10 +107,16 @@ class Recorder:
         step, self._scope = launch.scope - self._scope, launch.scope
         self._times.append(launch.at.seconds)
         self._sampler.start_afresh()
-        self._records.append(launch_record(tuple(assigned), step, self._names[launch.place], launch.is_sparse))
+        self._records.append(
+            launch_record(tuple(assigned), step, self._names[launch.place], launch.stream, launch.cores)
+        )
+        for position, (each, results) in enumerate(zip(launch.assignments, submission.result, strict=True)):
+            for index in each.kept:
+                self._sources[results[index]] = number, position, index
         if known != (self._program_count, len(self._blobs)):
             self._flush()  # If this launch gets the run killed, the file should hold it.
 
+    @_whole_or_cut
     def host_sent(self, message: Message, at: float, observation: Observation) -> None:
         channel, arrays, _, sender = message
         values, step = tuple(map(self._value, arrays)), 0
@@ -101,6 +127,7 @@ class Recorder:
         if len(self._records) >= _RECORDS_PER_CHUNK:
             self._flush()
 
+    @_whole_or_cut
     def core_sent(self, observation: Observation, results: Sequence[Mirror] = ()) -> None:
         key, core, digest, _, _, place = observation
         is_first = (stream := self._streams.get((key, core, place))) is None
@@ -114,16 +141,20 @@ class Recorder:
         if len(self._records) >= _RECORDS_PER_CHUNK:
             self._flush()
 
-    def core_finished(self, number: int, participant: int, results: Sequence[Mirror], seen: Observation) -> None:
-        for index, mirror in enumerate(results):
-            if mirror.buffers:
-                self._sources[mirror] = number, participant, index
-        self._times.append(seen.seconds)
-        self.core_sent(seen, results)
+    @_whole_or_cut
+    def core_finished(self, results: Sequence[Mirror], observation: Observation) -> None:
+        self._times.append(observation.seconds)
+        self.core_sent(observation, results)
 
-    def run_ended(self, fault: Fault | None, raised_by_core: bool) -> None:
-        if fault:
-            self._records.append(record(abort={"status": fault.status, "raised_by_core": raised_by_core}))
+    def aborted(self, abort: Abort) -> None:
+        ago = [self._launches - number for number in abort.launches if number <= self._launches]
+        extent = {"launches_ago": ago, "emptied_cores": abort.emptied_cores}
+        self._records.append(
+            record(abort={"status": abort.status, "raised_by_core": abort.raised_by_core, "extent": extent})
+        )
+        self._flush()
+
+    def waited(self) -> None:
         self._flush()
 
     def job_ended(self, result: object) -> None:
@@ -138,7 +169,7 @@ class Recorder:
 
     def _resident(self, mirror: Mirror, number: int) -> Value:
         if (source := self._sources.get(mirror)) is None:
-            assert mirror.value is not None, "only a core's result can lack its value"
+            assert mirror.value is not None, "only a result that a core keeps can lack its value"
             source = self._sources[mirror] = self._blob(mirror.value)
         return ("stays", source) if isinstance(source, int) else ("result", number - source[0], source[1], source[2])
 
@@ -172,6 +203,7 @@ class Recorder:
         data, self._waiting_blobs = bytes(self._waiting_blobs), bytearray()
         self._write(data, len(data) <= _COMPRESSED_BLOBS_BYTES_MAX)
 
+    @_whole_or_cut
     def _flush(self) -> None:
         if self._waiting_blobs:
             self._write_blobs()
@@ -182,5 +214,6 @@ class Recorder:
             del self._records[:], self._literals[:], self._times[:]
 
     def _write(self, data: bytes, compress: bool) -> None:
-        self._track(self._header + data, compress)
+        if not self.is_cut:
+            self._track(self._header + data, compress)
         self._header = b""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 from threadpoolctl import ThreadpoolController
 
 from tpusim.channels.faults import Fault
+from tpusim.channels.findings import Finding
 from tpusim.channels.keys import transfer_key
 from tpusim.devices.compiler.executable import Executable, compile_module
 from tpusim.devices.core.core import CoreOptions
@@ -26,6 +27,11 @@ from tpusim.runtime.harness import Harness
 from tpusim.support.settings import Settings
 
 _State = TypeVar("_State")
+_RECORDING_CUT = Finding(
+    "unfinished_recording",
+    "An interrupt came while a step was being recorded, so the recording ends before that step.",
+    "record the later steps with a new simulator.",
+)
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class Session:
     def run(self, task: Task[Result]) -> Result:
         # The bits of a matrix product depend on how many threads share it.
         with self._thread_pools.limit(limits=1):
-            result = self.machine.run(task)
+            result = self.machine.wait(self.machine.start(task))
         if self.harness.on_result:
             self.harness.on_result(self, result)
         return result
@@ -99,18 +105,27 @@ class Session:
 
     def report(self) -> Report:
         machine = self.machine
-        report = ledger_report(machine.ledger, self.cores, self.tpu.name, self.settings.engine, machine.now.seconds)
+        report = ledger_report(machine.ledger, self.cores, self.tpu.name, self.settings.engine, machine.host_seconds)
         advice = [] if self.fault else advise(report.time_by_place, report.simulated_seconds, report.launches)
         report = replace(
             report,
-            findings=(*self._injector.findings(), *machine.ledger.findings, *machine.unread_feeds(), *advice),
+            findings=(
+                *self._injector.findings(),
+                *machine.ledger.findings,
+                *machine.ledger.unread_findings(of_feeds=True),
+                *advice,
+            ),
             compilations=self.compilations,
             executors=tuple(sorted(self._executors)),
-            waits=tuple(machine.waits),
+            waits=tuple(wait.edge for wait in machine.waits),
         )
+        if machine.was_interrupted:  # Where that struck was chance, so no other run would give these.
+            report = replace(report, digest="", timing_digest="")
+        if (recorder := self.harness.observer) and recorder.is_cut:
+            report = replace(report, findings=(*report.findings, _RECORDING_CUT))
         for amend in self.amendments:
             report = amend(report)
         return with_fault(report, self.fault)
 
     def _simulated_seconds(self) -> float:
-        return max([self.machine.now.seconds, *list(self.machine.ledger.clocks.values())])
+        return max([self.machine.host_seconds, *list(self.machine.ledger.clocks.values())])

@@ -92,7 +92,7 @@ class GraphRunner:
         machine = self._session.machine
         with self._all_compile_errors(feeds, fetches, targets):
             try:
-                values, ended = self._session.run(schedule.run(list(feeds.values()), machine.now))
+                values, ended = self._session.run(schedule.run(list(feeds.values()), machine.now()))
             except Deadlock as hang:
                 notes = idle_senders(self._graph, self._needed(feeds, fetches, targets), machine.waits)
                 *others, last = hang.findings

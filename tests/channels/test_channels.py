@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from tpusim.channels.collectives import Meetings
 from tpusim.channels.faults import ChannelError
+from tpusim.channels.hangs import explain
 from tpusim.channels.keys import Channel, Direction, tensor_key, transfer_key
 from tpusim.channels.messages import Expected, Message, check_message
 from tpusim.channels.rendezvous import Queues
-from tpusim.channels.waits import ChannelWait, Stall, explain, name_cores
+from tpusim.channels.waits import ChannelWait, Stall, name_cores
 
 channels = st.builds(Channel, st.sampled_from("ab"), st.integers(0, 1), st.sampled_from(Direction), st.integers(0, 1))
 

@@ -68,7 +68,7 @@ def run_job(session: Session, job: HloJob) -> dict[str, Array]:
     ]
 
     def launch() -> Task[Any]:
-        mirrors, _ = yield Launch(machine.now, assignments, machine.new_scope(), f"module '{job.module.name}'")
+        mirrors, _ = yield Launch(machine.now(), assignments, machine.new_scope(), f"module '{job.module.name}'")
         return mirrors
 
     by_result = zip(*session.run(launch()), strict=True)

@@ -80,7 +80,7 @@ class JitFunction:
 
     def _launch(self, assignments: Sequence[Assignment]) -> Task[list[list[Mirror]]]:
         machine = self._session.machine
-        at, scope = machine.now, machine.new_scope()
+        at, scope = machine.now(), machine.new_scope()
         services = [server.service(core, scope) for server in self._servers for core in self.cores]
         mirrors: list[list[Mirror]] = (yield Launch(at, assignments, scope, self.place, services=services))[0]
         return mirrors

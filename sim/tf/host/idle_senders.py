@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Sequence
 
 from tpusim.channels.keys import INFEED
-from tpusim.channels.waits import Edge
+from tpusim.channels.waits import HostEnd, Wait
 from tpusim.tf.graph.calls import reachable_functions
 from tpusim.tf.graph.ir import Graph, Node
 from tpusim.tf.graph.order import ancestors
 from tpusim.tf.host.transfers import place_of
 
 
-def idle_senders(graph: Graph, running: Sequence[Node], waits: Sequence[Edge]) -> Iterator[str]:
+def idle_senders(graph: Graph, running: Sequence[Node], waits: Sequence[Wait]) -> Iterator[str]:
     """A line for each awaited key whose sender is left out of the step, or comes after the core that waits."""
     names = {node.name for node in running}
-    for wait in (wait for wait in waits if wait.awaited == "the host"):
+    for wait in (wait for wait in waits if isinstance(wait.awaited, HostEnd)):
         senders = [node for node in graph.nodes if _key_sent(node) == wait.on]
         launches = (node for node in running if node.op == "_Execute")
         waiting = {launch.name for launch in launches if _holds(graph, launch, wait.place)}

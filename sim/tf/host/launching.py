@@ -6,6 +6,7 @@ from typing import Any
 
 from tpusim.channels.faults import CompileError, RuntimeFault
 from tpusim.channels.findings import Code
+from tpusim.devices.core.protocol import Stream
 from tpusim.devices.hlo.types import ArrayType
 from tpusim.devices.machine.mirrors import Mirror
 from tpusim.devices.machine.requests import Assignment, Effect, Launch, Moment, Task
@@ -28,7 +29,8 @@ class Launcher:
         self._cluster = cluster
         self._compiler = compiler
         self._session = session
-        self._is_sparse = SPARSE_CORE in cluster.function.attrs and session.tpu.chip.sparse_cores > 0
+        on_sparse_cores = SPARSE_CORE in cluster.function.attrs and session.tpu.chip.sparse_cores > 0
+        self._stream = Stream.SPARSE_CORE if on_sparse_cores else Stream.TENSOR_CORE
 
     def run(self, inputs: Values, at: Moment) -> Task[Timed]:
         cluster, machine = self._cluster, self._session.machine
@@ -40,7 +42,7 @@ class Launcher:
             f"the start of {cluster.place}",
             variable_footprint(inputs, writes=False),
         )
-        mirrors, at = yield Launch(at, assignments, scope, cluster.place, self._is_sparse)
+        mirrors, at = yield Launch(at, assignments, scope, cluster.place, self._stream)
         written = (values[i] for values, each in zip(replicas, compiled, strict=True) for i in each.lowered.updates)
         gather = partial(self._gather, compiled, replicas, mirrors)
         return (yield Effect(at, gather, f"the end of {cluster.place}", variable_footprint(written, writes=True)))

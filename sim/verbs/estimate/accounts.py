@@ -9,7 +9,6 @@ from tpusim.channels.findings import Finding
 from tpusim.channels.keys import Direction, tensor_key, transfer_key
 from tpusim.devices.compiler.planner import channel_key
 from tpusim.devices.cost.memory import check_fits, format_bytes
-from tpusim.devices.cost.network import host_transfer_seconds
 from tpusim.devices.cost.time_by_place import Kind, Spent, combined
 from tpusim.devices.hardware.chips import Chip
 from tpusim.report.advice import advise
@@ -32,11 +31,6 @@ _FIGURES: Mapping[str, tuple[str, ...]] = {
     ),
     "host": ("host_link_bytes_per_second", "host_latency_seconds", "host_op_seconds", "host_bytes_per_second"),
 }
-
-
-def link_seconds(nbytes: int, chip: Chip) -> float:
-    """For a launch's arguments or results, of which there may be none."""
-    return host_transfer_seconds(nbytes, chip) if nbytes else 0.0
 
 
 def totalled(report: Report, launches: Launches, seconds: float) -> Report:
@@ -137,10 +131,9 @@ def _assumed_flow(launches: Launches, on_host: Assumed) -> Iterator[Finding]:
 
 
 def _spent(priced: Priced) -> Iterator[Spent]:
-    chip = priced.chip
-    yield Spent(Kind.LAUNCH, priced.place, chip.launch_seconds, 1)
-    for kind, nbytes in ((Kind.UPLOAD, priced.upload_bytes), (Kind.RESULTS, priced.download_bytes)):
-        yield Spent(kind, priced.place, link_seconds(nbytes, chip), 1, nbytes)
+    for span in priced.alone:
+        if span.kind in (Kind.UPLOAD, Kind.LAUNCH, Kind.RESULTS):
+            yield Spent(span.kind, span.place, max(span.end, span.arrives_at) - span.start, 1, span.nbytes)
     yield from priced.spent
 
 

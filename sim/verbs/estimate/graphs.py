@@ -17,7 +17,7 @@ from tpusim.tf.host.clusters import Cluster, ClusterCompiler, find_cluster
 from tpusim.tf.lowering.shapes import UNKNOWN, Known
 from tpusim.tf.passes.embedding.tags import SPARSE_CORE
 from tpusim.tf.runner import GraphRunner
-from tpusim.verbs.estimate.accounts import explained, link_seconds, totalled
+from tpusim.verbs.estimate.accounts import explained, totalled
 from tpusim.verbs.estimate.exchanges import answer_seconds
 from tpusim.verbs.estimate.host_timer import HostTimer, Tally, Timed, known_bytes
 from tpusim.verbs.estimate.priced import Assumed, Launches, Priced
@@ -87,11 +87,7 @@ class _Timer(HostTimer):
             uploads = [known_bytes(inputs[position], body.dtype(node.inputs[position])) for position in passed]
             returned = len(cluster.function.results) - len(lowered.resource_results)
             downloads = (
-                sum(
-                    type_.nbytes
-                    for type_, index in zip(each.result_types, part.results, strict=True)
-                    if index < returned
-                )
+                [type_.nbytes for type_, index in zip(each.result_types, part.results, strict=True) if index < returned]
                 for part, each in zip(compiled.parts, executables, strict=True)
             )
             answers = answer_seconds(self.graph, (each.module for each in executables), tpu.chip, self._assumed)
@@ -101,9 +97,9 @@ class _Timer(HostTimer):
                 [Prices(each.module, tpu, cluster.grid, cluster.cores, answers).estimate() for each in executables],
                 cluster.grid.replicas,
                 is_split=len(executables) > 1 or SPARSE_CORE in cluster.function.attrs,
-                upload_bytes=max(sum(uploads[index] for index in part.parameters) for part in compiled.parts),
-                download_bytes=max(downloads),
+                uploads=max(([uploads[i] for i in part.parameters if uploads[i]] for part in compiled.parts), key=sum),
+                downloads=max(downloads, key=sum),
             )
         priced = self._priced[executables]
-        busy = link_seconds(priced.upload_bytes, tpu.chip) + priced.slowest.seconds
-        return Timed(outputs, Tally(busy + link_seconds(priced.download_bytes, tpu.chip), busy, Launches([priced])))
+        results = priced.alone[-1]
+        return Timed(outputs, Tally(results.arrives_at, results.start, Launches([priced])))

@@ -1,8 +1,10 @@
 """Estimating a script: it runs, on cores that price each launch and give back zeros."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,10 @@ from tpusim.channels.findings import Finding
 from tpusim.channels.keys import OUTFEED, Channel, Direction
 from tpusim.channels.messages import Message
 from tpusim.devices.compiler.executable import Executable
+from tpusim.devices.core.clock import CoreClock
 from tpusim.devices.core.core import CoreOptions
 from tpusim.devices.core.protocol import Advancing, Cores, Finished, Order, Process, Progress, Start
-from tpusim.devices.cost.compute import Cost, OpCost
 from tpusim.devices.cost.estimate import Prices
-from tpusim.devices.cost.time_by_place import Kind, Span
 from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.hlo.blank import blank
 from tpusim.devices.hlo.types import Array, ArrayType
@@ -95,7 +96,7 @@ class _PricingCores(LocalCores):
         self._priced: dict[int, Priced] = {}
         self._counted: dict[int, int] = {}  # The latest launch of each executable.
         self._latest = 0
-        self._clocks: dict[tuple[int, bool], float] = {}  # By core. Its SparseCores keep their own time.
+        self._clocks: dict[int, CoreClock] = defaultdict(partial(CoreClock, tpu.chip))
         self._types: dict[int, ArrayType] = {}  # Of the buffers on all cores, by handle.
 
     def load(self, cores: Sequence[int], number: int, executable: Executable) -> None:
@@ -117,7 +118,7 @@ class _PricingCores(LocalCores):
         return [blank(self._types[handle]) for handle in handles]
 
     def core_processes(self) -> dict[int, Process]:
-        return dict.fromkeys((core for core, _ in self._clocks), self.host_processes()[0])
+        return dict.fromkeys(self._clocks, self.host_processes()[0])
 
     def _launch(self, core: int, start: Start) -> Progress:
         priced, types = self._count(start), self._loaded[start.executable][0].result_types
@@ -125,34 +126,13 @@ class _PricingCores(LocalCores):
             (to.handle, t) for to, t in zip(start.destinations, types, strict=True) if to.handle is not None
         )
         values = tuple(blank(t) if to.returns else None for to, t in zip(start.destinations, types, strict=True))
-        estimate, since = priced.slowest, self._clocks.get((core, start.is_sparse), 0.0)
-        progress = Progress(Finished(values, (b"",) * len(values), b""), since, flops=estimate.flops)
-
-        def spend(
-            kind: Kind, place: str, seconds: float, cause: str, nbytes: int = 0, cost: Cost | None = None
-        ) -> None:
-            if seconds > 0:
-                progress.spans.append(Span(kind, place, progress.clock, progress.clock + seconds, nbytes, cost=cost))
-                progress.seconds[cause] += seconds
-                progress.clock += seconds
-
-        spend(Kind.IDLE if since else Kind.OUTSIDE, start.place if since else "", start.issued_at - since, "host_wait")
-        spend(Kind.UPLOAD, start.place, start.upload_seconds, "launch", start.upload_bytes)
-        spend(Kind.LAUNCH, start.place, estimate.launch, "launch")
-        for each in priced.spent:
-            if each.kind is Kind.COMPUTE:
-                cost = Cost(each.seconds, 0, (OpCost(each.place, each.seconds, each.detail),))
-                spend(each.kind, each.place, each.seconds, "compute", cost=cost)
-            else:
-                spend(
-                    each.kind, each.place, each.seconds, "collective" if each.kind is Kind.COLLECTIVE else "host_wait"
-                )
-        self._clocks[core, start.is_sparse] = progress.clock
-        outfeed, arrives_at = (
-            Channel(OUTFEED, core, Direction.TO_HOST),
-            progress.clock + priced.chip.host_latency_seconds,
-        )
-        for instruction, sent, times in estimate.transfers:
+        clock = self._clocks[core]
+        clock.begin(start.stream, start.place, start.issued_at, start.uploads)
+        priced.run_on(clock)
+        progress = clock.take_progress()
+        progress.state = Finished(values, (b"",) * len(values), b"")
+        outfeed, arrives_at = Channel(OUTFEED, core, Direction.TO_HOST), clock.now + priced.chip.host_latency_seconds
+        for instruction, sent, times in priced.slowest.transfers:
             if instruction.opcode == "outfeed":
                 progress.sent += [Message(outfeed, tuple(map(blank, sent)), arrives_at, instruction.place)] * times
         return progress

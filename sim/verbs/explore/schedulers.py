@@ -4,7 +4,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from tpusim.devices.machine.requests import Moment
 from tpusim.devices.machine.scheduler import HostEvent, Scheduler
@@ -85,35 +85,34 @@ class SteeredScheduler(Scheduler):
         self._held: list[tuple[Access, HostEvent]] = []
         self._now = 0.0
 
-    def add_core_event(self, at: Moment, action: Callable[[], None]) -> None:
-        super().add_core_event(at, partial(self._caused_by, self._cause, action))
+    def add_core_event(self, at: Moment, action: Callable[[], None], owner: object) -> None:
+        super().add_core_event(at, partial(self._caused_by, self._cause, action), owner)
 
     def add_host_event(self, event: HostEvent) -> None:
         footprint = event.footprint()
         if not (footprint.reads or footprint.writes):
-            self._push(event.at, partial(self._caused_by, self._cause, partial(event.action, event.at)))
+            self._push(event.at, partial(self._caused_by, self._cause, partial(event.action, event.at)), event.owner)
             return
         thread = event.place, event.at.core
         access = Access(EventId(*thread, self._trace.requests[thread]), footprint, self._cause)
         self._trace.requests[thread] += 1
-        self._push(event.at, partial(self._take_turn, access, event))
+        self._push(event.at, partial(self._take_turn, access, event), event.owner)
 
-    def run(self) -> None:
+    def run_until(self, condition: Callable[[], bool]) -> bool:
         trace = self._trace
         trace.step_starts.add(len(trace.accesses))
-        super().run()
-        while self._held:
+        while not (holds := super().run_until(condition)) and self._held:
             chosen = self._policy.release([access.id for access, _ in self._held])
             if chosen is None and trace.stuck_at is None:
                 trace.stuck_at = len(trace.accesses)
                 trace.stuck_alone = self._held[0][0].id if len(self._held) == 1 else None
             self._perform(*self._held.pop(chosen or 0))
-            super().run()
         self._cause = None
+        return holds
 
-    def clear(self) -> None:
-        super().clear()
-        self._held.clear()
+    def cancel(self, has_ended: Callable[[Any], bool]) -> None:
+        super().cancel(has_ended)
+        self._held = [(access, event) for access, event in self._held if not has_ended(event.owner)]
 
     def _caused_by(self, cause: Access | None, action: Callable[[], None]) -> None:
         self._cause = cause
@@ -135,7 +134,7 @@ class SteeredScheduler(Scheduler):
         for other, waiting in held:
             if other.footprint.conflicts_with(access.footprint):
                 trace.overtakers.append((other.id, access.id))
-                self._push(Moment(self._now, waiting.at.core), partial(self._take_turn, other, waiting))
+                self._push(Moment(self._now, waiting.at.core), partial(self._take_turn, other, waiting), waiting.owner)
             else:
                 self._held.append((other, waiting))
         self._cause = access

@@ -1,10 +1,12 @@
 """Running a recording's programs again, with the recording in the host's place."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from typing import Any, NamedTuple, cast
 
 from threadpoolctl import threadpool_limits
 
@@ -26,6 +28,7 @@ from tpusim.devices.machine.observations import RESULTS, Digests, Observation
 from tpusim.devices.machine.requests import Assignment, Launch, Moment
 from tpusim.devices.machine.scheduler import Scheduler
 from tpusim.devices.machine.timeline import TimelineBuilder
+from tpusim.devices.machine.work import Submission, Work
 from tpusim.recording.events import (
     Aborted,
     Assigned,
@@ -51,6 +54,10 @@ from tpusim.verbs.replay.comparison import Comparison, Diverged
 _OTHER_EXECUTOR_TOLERANCE = 1e-3
 
 
+def _ignore(*arguments: object, **keywords: object) -> None:
+    return None
+
+
 class _Slowdowns(Injector):
     """A recording already shows what lost messages and preemptions did."""
 
@@ -59,6 +66,14 @@ class _Slowdowns(Injector):
 
     def check_alive(self, core: int, now: float) -> None:
         return None
+
+
+class _Unmatched(NamedTuple):
+    """What a core has given, and the recording has not come to yet."""
+
+    launch: int
+    observation: Observation
+    results: Sequence[Mirror]
 
 
 class _Replayer:
@@ -70,11 +85,11 @@ class _Replayer:
         self._ledger, self._digests, self._scheduler = Ledger(), Digests(), Scheduler()
         self._ledger.timeline = TimelineBuilder(track.tpu) if keeps_timeline else None
         injector = _Slowdowns(track.settings.faults, track.tpu, track.settings.seed)
-        self._dispatcher = Dispatcher(track.tpu, cores, self._scheduler, self._ledger, injector, self, self._arrived)
+        self._dispatcher = Dispatcher(track.tpu, cores, self._scheduler, self._ledger, injector, self, self)
         self._executables: dict[StoredProgram, Executable] = {}
         self._compilations, self._executors = 0, set[str]()
-        self._unmatched: dict[tuple[str, int], deque[tuple[Observation, Sequence[Mirror]]]] = defaultdict(deque)
-        self._core_fault: Fault | None = None
+        self._unmatched: dict[tuple[str, int], deque[_Unmatched]] = defaultdict(deque)
+        self._core_faults: dict[int, Fault] = {}  # By launch.
         self._mirrors: dict[Resident | ResultOf, Mirror] = {}
         self._has_aborted = False
         self.compares_times = track.cost_model == MODEL_VERSION
@@ -98,25 +113,30 @@ class _Replayer:
         report = ledger_report(self._ledger, self._cores, self._track.tpu.name, engine)
         return replace(report, compilations=self._compilations, executors=tuple(sorted(self._executors)))
 
-    def launched(self, number: int, launch: Launch) -> None:
-        return None
+    def launched(self, submission: Submission) -> None:
+        for position, results in enumerate(submission.result):
+            for index, mirror in enumerate(results):
+                if self._track.survey.last_result_use(submission.number, position, index):
+                    self._mirrors[ResultOf(submission.number, position, index)] = mirror
 
     def host_sent(self, message: Message, at: float, observation: Observation) -> None:
         self._digests.add(observation)
 
     def core_sent(self, observation: Observation, results: Sequence[Mirror] = ()) -> None:
-        self._unmatched[observation.key, observation.core].append((observation, results))
+        number = self._dispatcher.running(observation.core).number
+        self._unmatched[observation.key, observation.core].append(_Unmatched(number, observation, results))
 
-    def core_finished(self, number: int, participant: int, results: Sequence[Mirror], seen: Observation) -> None:
-        for index, mirror in enumerate(results):
-            if self._track.survey.last_result_use(number, participant, index):
-                self._mirrors[ResultOf(number, participant, index)] = mirror
-        self.core_sent(seen, results)
+    def core_finished(self, results: Sequence[Mirror], observation: Observation) -> None:
+        self.core_sent(observation, results)
 
-    def run_ended(self, fault: Fault | None, raised_by_core: bool) -> None:
-        return None
+    aborted = waited = on_accepted = on_done = _ignore
 
-    def _arrived(self, message: Message) -> None:
+    def on_error(self, work: Work[Any], error: BaseException, raised_by_core: bool) -> None:
+        """The launch stays where it is until the recording says that it ended."""
+        if raised_by_core:
+            self._core_faults.setdefault(cast(Submission, work).number, cast(Fault, error))
+
+    def on_message(self, message: Message) -> None:
         self._ledger.note_received(message.channel)
         if self._ledger.timeline:
             self._ledger.timeline.host_received([message], message.arrives_at, "the recording")
@@ -148,14 +168,15 @@ class _Replayer:
 
     def _launch(self, event: Launched) -> None:
         assignments = list(map(self._assignment, event.assignments))
-        if not assignments or any(each.executable.grid.size != len(assignments) for each in assignments):
+        own, cores = {each.core for each in assignments}, event.cores or [each.core for each in assignments]
+        if not own or not own.issubset(cores) or any(each.executable.grid.size != len(cores) for each in assignments):
             raise InputError("a launch does not fit its program")
+        launch = Launch(Moment(event.at), assignments, event.scope, event.place, event.stream, cores=event.cores)
         if self.compares_times:  # Another model might refuse what the recorded one let run.
             for assignment in assignments:
                 self._dispatcher.check_memory(assignment, event.place)
-        self._dispatcher.launch(
-            Launch(Moment(event.at), assignments, event.scope, event.place, event.is_sparse), _ignore
-        )
+        self._dispatcher.check_alive(launch)
+        self._dispatcher.submit(launch)
 
     def _assignment(self, assigned: Assigned) -> Assignment:
         executable, arguments = self._executable(assigned.program), list(map(self._argument, assigned.arguments))
@@ -170,28 +191,17 @@ class _Replayer:
         if not isinstance(argument, ResultOf):
             return argument
         mirror = self._mirrors.get(argument)
-        if mirror is None or (mirror.value is None and not mirror.buffers):
+        if mirror is None or (mirror.ready_at < math.inf and mirror.value is None and not mirror.buffers):
             raise InputError("a launch takes a result that no core gave")
         return mirror
 
-    def _step(self) -> bool:
-        try:
-            return self._scheduler.step()
-        except Fault as fault:
-            if fault is not self._dispatcher.core_fault:
-                raise
-            self._core_fault = self._core_fault or fault
-            return True
-
     def _match(self, recorded: Seen) -> None:
         stream, step = self._unmatched[recorded.key, recorded.core], self._ledger.launches
-        while not stream and self._step():
-            pass
-        if not stream and self._core_fault:
-            raise self._comparison.fault(recorded, step, "the event", "it happens", str(self._core_fault))
-        if not stream:
+        if not self._scheduler.run_until(lambda: bool(stream)):
+            for fault in self._core_faults.values():
+                raise self._comparison.fault(recorded, step, "the event", "it happens", str(fault))
             raise self._comparison.missing(recorded, step)
-        observation, results = stream.popleft()
+        _, observation, results = stream.popleft()
         samples: Sequence[Sample | None] = [None] * len(observation.arrays)
         if self._comparison.wants_values or not observation.digest.startswith(recorded.check):
             samples = self._samples(observation, results, recorded.samples)
@@ -216,26 +226,31 @@ class _Replayer:
 
     def _abort(self, event: Aborted) -> None:
         """A failure of the host is taken as recorded. A core's failure, or a hang, has to happen again."""
-        step = self._ledger.launches
+        step, dispatcher = self._ledger.launches, self._dispatcher
+
+        def has_ended(launch: int) -> bool:
+            return event.launches is None or launch in event.launches
+
         if event.raised_by_core:
-            while not self._core_fault and self._step():
-                pass
-            if (status := self._core_fault.status if self._core_fault else "ok") != event.status:
+            self._scheduler.run_until(lambda: any(map(has_ended, self._core_faults)))
+            status = next((fault.status for launch, fault in self._core_faults.items() if has_ended(launch)), "ok")
+            if status != event.status:
                 raise self._comparison.overall(f"how step {step} ends", event.status, status)
         elif event.status == Deadlock.status:
-            while not any(self._unmatched.values()) and self._step():
-                pass
+            self._scheduler.run_until(lambda: any(self._unmatched.values()))
             for stream in filter(None, self._unmatched.values()):
-                raise self._comparison.unexpected(_as_seen(stream[0][0], ()), step)
-        self._scheduler.clear()
-        self._dispatcher.abort()
-        self._unmatched.clear()
-        self._core_fault = None
+                raise self._comparison.unexpected(_as_seen(stream[0].observation, ()), step)
+        for submission in (each for each in dispatcher.pending if has_ended(each.number)):
+            submission.is_over, submission.fault = True, Fault()
+            dispatcher.spoil(submission)
+        self._scheduler.cancel(lambda submission: submission.is_over)
+        dispatcher.drop_failed()
+        dispatcher.forget_messages(event.emptied_cores)
+        for key, stream in self._unmatched.items():
+            self._unmatched[key] = deque(each for each in stream if not has_ended(each.launch))
+        self._core_faults = {launch: fault for launch, fault in self._core_faults.items() if not has_ended(launch)}
+        dispatcher.start_idle_cores()
         self._has_aborted = True
-
-
-def _ignore(*arguments: object) -> None:
-    return None
 
 
 def _as_seen(observation: Observation, samples: Sequence[Sample | None]) -> Seen:

@@ -1,0 +1,160 @@
+"""Explaining a hang: its likely cause, and the remedy."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from tpusim.channels.faults import Deadlock
+from tpusim.channels.findings import Finding
+from tpusim.channels.keys import INFEED, OUTFEED, Direction, tensor_key, transfer_key
+from tpusim.channels.waits import Stall, name_cores, wait_graph
+
+_LINES_MAX = 12
+
+
+def explain(stall: Stall) -> Deadlock:
+    waits = wait_graph(stall)
+    lines = list(map(str, waits[:_LINES_MAX]))
+    if len(waits) > _LINES_MAX:
+        lines.append(f"and {len(waits) - _LINES_MAX} more")
+    cause, remedy = next(_causes(stall))
+    places = list(dict.fromkeys(wait.place for wait in waits))
+    return Deadlock("The program hangs.", remedy=remedy, places=places, details=[*lines, f"likely cause: {cause}"])
+
+
+def starved(place: str) -> Finding:
+    return Deadlock.finding(
+        f"{place} waits on the host for data that nothing is going to put there.",
+        "stage or enqueue before this step, or in it, as often as this op takes.",
+        [place],
+    )
+
+
+def _causes(stall: Stall) -> Iterator[tuple[str, str]]:
+    """Explanations with their remedies, the most specific first. A wait on a blocked device is only a symptom."""
+    for wait in stall.on_channels:
+        if wait.channel in stall.lost:
+            yield (
+                f"a planted fault dropped a message on {transfer_key(wait.channel.key)}, of core {wait.channel.core}.",
+                "nothing sends it again, so guard the job with a timeout that restarts it from a checkpoint.",
+            )
+    yield from _absent_hosts(stall)
+    yield from _misaddressed(stall)
+    yield from _awaiting_finished(stall)
+    yield from _awaiting_idle_host(stall)
+    yield from _cycles(stall)
+    for barrier, _, missing in stall.barriers():
+        yield (
+            f"{stall.doing(missing)}, and never reached the barrier '{barrier.name}'.",
+            "have every host reach the same barriers in the same order, outside branches on the host's number.",
+        )
+
+
+def _absent_hosts(stall: Stall) -> Iterator[tuple[str, str]]:
+    for meeting, _, missing in stall.meetings():
+        if absent := stall.hosts_of(core for core in missing if core in meeting.unlaunched):
+            yield (
+                f"{stall.doing(absent)}, and never launched the program that has {meeting.place}.",
+                "launch a program that spans hosts from every one of them, in the same order.",
+            )
+
+
+def _misaddressed(stall: Stall) -> Iterator[tuple[str, str]]:
+    unread = Counter(channel._replace(scope=0) for channel in stall.unread)
+    for wait in stall.on_channels:
+        channel, key = wait.channel, transfer_key(wait.channel.key)
+        elsewhere = [other.core for other in unread if other.key == channel.key and other.core != channel.core]
+        if elsewhere and not wait.received:
+            yield (
+                f"{key} is awaited for core {channel.core}, but its messages lie unread for {name_cores(elsewhere)}.",
+                "give the host op the device_ordinal of the core that runs the transfer.",
+            )
+    for wait in stall.waiting(Direction.TO_HOST):
+        channel, key = wait.channel, transfer_key(wait.channel.key)
+        keys = stall.core_keys.get(channel.core)
+        if keys is None:
+            yield (
+                f"the host waits on {key}, but no program was launched on core {channel.core}.",
+                "check device_ordinal, and that the cluster is fetched and does not itself depend on this node.",
+            )
+        elif key == OUTFEED and key not in keys:
+            yield (
+                f"the program on core {channel.core} never enqueues to its outfeed.",
+                "add an OutfeedEnqueue that the cluster's results depend on, or remove the dequeue.",
+            )
+        elif channel.key not in keys:
+            spelled = sorted({transfer_key(each) for each in keys})
+            sends = f"fewer tensors on {key}" if key in spelled else f"on {', '.join(spelled) or 'no key'}, not {key}"
+            yield (
+                f"the program on core {channel.core} sends {sends}.",
+                "give both ends the same key and number of tensors, or remove the receive.",
+            )
+
+
+def _awaiting_finished(stall: Stall) -> Iterator[tuple[str, str]]:
+    blocked = stall.blocked_cores
+    for meeting, arrived, missing in stall.meetings():
+        if finished := [core for core in missing if core not in blocked]:
+            yield (
+                f"{name_cores(finished)} finished without the collective that {len(arrived)} of {len(meeting.group)} "
+                "reached, so a branch or a loop count differs between replicas.",
+                "move the collective out of the branch or loop, or decide from a value that all replicas share.",
+            )
+    for wait in stall.waiting(Direction.TO_HOST):
+        if wait.channel.core not in blocked:
+            verb = "dequeues" if wait.channel.key == OUTFEED else "receives"
+            yield (
+                f"core {wait.channel.core} finished after sending {wait.received} on {transfer_key(wait.channel.key)}, "
+                f"and the host {verb} more.",
+                "make the host receive exactly as often as the core sends.",
+            )
+
+
+def _awaiting_idle_host(stall: Stall) -> Iterator[tuple[str, str]]:
+    host_awaits = {wait.channel.core for wait in stall.waiting(Direction.TO_HOST) if not wait.channel.is_feed}
+    for wait in stall.waiting(Direction.TO_CORE):
+        core, key = wait.channel.core, transfer_key(wait.channel.key)
+        if core in host_awaits:
+            continue
+        if key == INFEED:
+            yield (
+                f"the infeed of core {core} ran dry: the host enqueued {wait.received} and the core dequeues more.",
+                "enqueue a batch for every dequeue, without waiting for the program's results, or shorten the loop.",
+            )
+        elif wait.channel.key not in (key, tensor_key(key, Direction.TO_CORE, 0)) and not wait.received:
+            yield (
+                f"the host sends fewer tensors on {key} than core {core} receives.",
+                "give both ends the same number of tensors.",
+            )
+        else:
+            unread = (each for each in stall.unread if each.core == core and each.direction is Direction.TO_CORE)
+            others = ", ".join(sorted({transfer_key(each.key) for each in unread} - {key, INFEED}))
+            yield (
+                f"nothing that the host can still run sends on {key} to core {core}."
+                + (f" What it sent on {others} lies unread." if others else ""),
+                "add the send, check its key and device_ordinal, and make sure that it is fetched or targeted and "
+                "does not depend on the cluster's results.",
+            )
+
+
+def _cycles(stall: Stall) -> Iterator[tuple[str, str]]:
+    on_host = {wait.channel.core: wait for wait in stall.waiting(Direction.TO_CORE)}
+    for wait in stall.waiting(Direction.TO_HOST):
+        if other := on_host.get(wait.channel.core):
+            if wait.received and (key := transfer_key(wait.channel.key)) == transfer_key(other.channel.key):
+                yield (
+                    f"the host receives on {key} again before it answers, while core {wait.channel.core} waits for "
+                    "the answer.",
+                    "receive once for each exchange, and give each exchange its own key.",
+                )
+            yield (
+                f"a cycle: core {wait.channel.core} sends on {transfer_key(wait.channel.key)} only after it hears on "
+                f"{transfer_key(other.channel.key)}, and the host has not sent that.",
+                "put the transfers in the same order on both sides.",
+            )
+    blocked = stall.blocked_cores
+    for meeting, arrived, missing in stall.meetings():
+        yield (
+            f"a cycle: {name_cores(arrived)} reached {meeting.place}, while core {missing[0]} reached "
+            f"{blocked[missing[0]]}.",
+            "have every core run the same collectives, with the same groups and shapes, in the same order.",
+        )

@@ -1,0 +1,53 @@
+"""Telling which launches of different hosts are parts of one run of a program."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tpusim.channels.faults import Fault
+from tpusim.devices.machine.requests import Launch
+
+
+@dataclass
+class _Forming:
+    number: int
+    absent: set[int]  # The cores whose hosts have yet to launch their parts.
+    fault: Fault | None = None
+
+
+class Gangs:
+    """Of the launches on one list of cores that need other hosts, each host's nth belongs with every other's nth.
+
+    A gang goes by the number of its first launch. A launch that needs no other host is a gang by itself.
+    """
+
+    def __init__(self) -> None:
+        self._joined: Counter[tuple[tuple[int, ...], int]] = Counter()
+        self._forming: dict[tuple[tuple[int, ...], int], _Forming] = {}
+
+    def join(self, launch: Launch, number: int) -> tuple[int, Fault | None]:
+        """Its gang, and the fault that has already ended that."""
+        if not launch.cores or not _needs_other_hosts(launch):
+            return number, None
+        own = [assignment.core for assignment in launch.assignments]
+        member = launch.cores, min(own)
+        key = launch.cores, self._joined[member]
+        self._joined[member] += 1
+        gang = self._forming.setdefault(key, _Forming(number, set(launch.cores)))
+        gang.absent.difference_update(own)
+        if not gang.absent:
+            del self._forming[key]
+        return gang.number, gang.fault
+
+    def absent(self, number: int) -> tuple[int, ...]:
+        return next((tuple(sorted(each.absent)) for each in self._forming.values() if each.number == number), ())
+
+    def fail(self, number: int, fault: Fault) -> None:
+        for gang in self._forming.values():
+            if gang.number == number:
+                gang.fault = fault
+
+
+def _needs_other_hosts(launch: Launch) -> bool:
+    own = set(launch.participants)
+    exchanges = (each for program in {a.executable for a in launch.assignments} for each in program.exchanges)
+    return any(not (own.issuperset(group) or own.isdisjoint(group)) for each in exchanges for group in each.groups)

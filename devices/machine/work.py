@@ -1,0 +1,63 @@
+"""What the machine has been given to do. machine.py has the states that these pass through."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple
+
+from tpusim.channels.faults import Fault
+from tpusim.devices.compiler.steps import Exchange
+from tpusim.devices.machine.mirrors import Mirror
+from tpusim.devices.machine.requests import Launch, Moment, Result
+
+
+@dataclass(eq=False, kw_only=True)
+class Work(Generic[Result]):
+    host: int
+    ends_at: Moment  # As far as is known yet.
+    result: Result
+    is_over: bool = False
+    fault: Fault | None = None  # Never raised itself, since a traceback would keep the failed step's arrays alive.
+    error: BaseException | None = None  # As it was raised, for the first to wait.
+
+    def take_error(self) -> BaseException:
+        assert self.fault is not None
+        error, self.error = self.error, None
+        return error or self.fault.copy()
+
+
+@dataclass(eq=False, kw_only=True)
+class Job(Work[Result]):
+    """A task on one host, with all that it forks."""
+
+    strands: int = 1  # Its tasks that have not ended.
+
+
+class Waiter(NamedTuple):
+    job: Job[Any]
+    place: str
+    resume: Callable[[], None]
+
+
+@dataclass(eq=False, kw_only=True)
+class Submission(Work[list[list[Mirror]]]):
+    """A launch that has been accepted. Its result, a list of mirrors for each assignment, exists from the start."""
+
+    number: int  # From 1.
+    launch: Launch
+    cores: tuple[int, ...]  # Of each participant in the program, on any host.
+    gang: int  # Launches meet in collectives only if they have this in common.
+    outstanding: int  # The cores that have not finished it, and their calls that the host has not answered.
+    job: Job[Any] | None = None  # The one whose Launch request it is.
+    served_until: float = 0.0  # When the host has answered the latest call.
+    waiters: list[Waiter] = field(default_factory=list)
+    groups: dict[tuple[str, int], tuple[int, ...]] = field(default_factory=dict)  # The cores of each collective.
+
+    def takes_failed_result(self) -> bool:
+        arguments = (each for assignment in self.launch.assignments for each in assignment.arguments)
+        return any(isinstance(each, Mirror) and each.fault for each in arguments)
+
+    def cores_of(self, exchange: Exchange, group: tuple[int, ...]) -> tuple[int, ...]:
+        key = exchange.signature, group[0]
+        if key not in self.groups:
+            self.groups[key] = tuple(self.cores[member] for member in group)
+        return self.groups[key]
