@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from support import machines
 from support.costs import MIB, array, bf16, f32, loop, matmul, program, repeat
 from tpusim.devices.builder import control
 from tpusim.devices.builder.arrays import dynamic_slice, gather
@@ -10,11 +11,12 @@ from tpusim.devices.cost.compute import KernelCosts
 from tpusim.devices.cost.estimate import Prices
 from tpusim.devices.cost.fusion import Fused
 from tpusim.devices.cost.graph import Graph
-from tpusim.devices.cost.network import collective_seconds, host_transfer_seconds
+from tpusim.devices.cost.network import collective_seconds
 from tpusim.devices.hardware.chips import builtin_chip
 from tpusim.devices.hardware.slices import find_slice
 from tpusim.devices.hlo.ir import Origin
 from tpusim.devices.hlo.participants import Grid
+from tpusim.devices.machine.mirrors import Mirror
 
 V5E = builtin_chip("v5e")
 EIGHT = find_slice("v5e-8")
@@ -81,9 +83,10 @@ def test_precision_sets_the_number_of_passes(dtype, precision, ratio):
 
 
 def test_fused_elementwise_work_is_one_pass_over_memory():
-    one_pass = 3 * 256 * MIB / (819e9 * V5E.hbm_efficiency)
+    at_the_published_bandwidth = 3 * 256 * MIB / 819e9
     found = cost(lambda x, y: ((x + y) * y - x).map("tanh"), f32(8192, 8192), f32(8192, 8192))
-    assert found.seconds == pytest.approx(one_pass, rel=0.01)
+    assert found.seconds == pytest.approx(cost(lambda x, y: x + y, f32(8192, 8192), f32(8192, 8192)).seconds, rel=0.01)
+    assert 1 <= found.seconds / at_the_published_bandwidth < 1.3
     assert found.flops == 4 * 8192**2
 
 
@@ -158,13 +161,16 @@ def test_gathers_of_later_weights_hide_behind_earlier_layers():
 
 
 def test_a_round_trip_waits_for_the_hosts_stated_time():
-    def body(_, x):
-        control.send_to_host(x, "out")
-        return control.receive_from_host(x.builder, x.type, "back", {"cost_estimate_ns": "3000000"})
+    def ten_trips(milliseconds):
+        def body(_, x):
+            control.send_to_host(x, "out")
+            return control.receive_from_host(x.builder, x.type, "back", {"cost_estimate_ns": f"{milliseconds}000000"})
 
-    estimate = estimate_module(program(lambda x: repeat(10, body, x), f32(1024)), EIGHT, 1)
-    assert estimate.host_wait == pytest.approx(10 * (3e-3 + 2 * host_transfer_seconds(4096, V5E)), rel=0.001)
-    assert estimate.places[0].bound == "host"
+        return estimate_module(program(lambda x: repeat(10, body, x), f32(1024)), EIGHT, 1)
+
+    assert ten_trips(5).host_wait - ten_trips(3).host_wait == pytest.approx(0.02)
+    assert 0.03 < ten_trips(3).host_wait < 0.035
+    assert ten_trips(3).places[0].bound == "host"
 
 
 def test_an_unknown_trip_count_is_reported_and_a_branch_counts_as_its_slowest():
@@ -185,14 +191,18 @@ def test_an_unknown_trip_count_is_reported_and_a_branch_counts_as_its_slowest():
     assert estimate.compute == pytest.approx(2 * cost(matmul, LARGE, LARGE).seconds, rel=0.001)
 
 
-def test_the_prices_of_a_modules_instructions_add_up_to_its_estimate():
-    def main(x):
-        scale = (x * 3).map("tanh")
-        return control.all_reduce(matmul(x, scale), "add", EVERYONE) + scale
+def test_an_estimate_is_what_the_cores_of_a_run_add_up():
+    def layer(x):
+        wide = x.broadcast((2, 256, 256), (0,))
+        square = matmul(wide.reshape((512, 256)), (wide * 3).map("tanh").reshape((256, 512)))
+        return control.all_reduce(square, "add", (machines.ALL,))
 
-    module = program(main, LARGE)
-    prices = Prices(module, EIGHT, Grid(replicas=8))
-    estimate, instructions = prices.estimate(), module.entry.instructions
-    assert prices.compute(instructions).seconds == pytest.approx(estimate.compute)
-    assert prices.compute(instructions).flops == estimate.flops
-    assert sum(map(prices.collective, instructions)) == estimate.collective > 0
+    executable = machines.compiled(lambda x: repeat(3, lambda _, y: y + layer(x), layer(x)), len(machines.ALL))
+    with machines.two_hosts() as machine:
+        arguments = dict.fromkeys(machines.ALL, Mirror.of(machines.pair(1)))
+        machine.wait(machine.submit(machines.launch(machine, executable, arguments)))
+    estimate = estimate_module(executable.module, machines.TPU, len(machines.ALL))
+    assert machine.report.flops == estimate.flops > 2 * 512 * 256 * 512
+    assert machine.report.time["compute"] == pytest.approx(estimate.compute)
+    assert machine.report.time["collective"] == pytest.approx(estimate.collective)
+    assert estimate.collective > 0

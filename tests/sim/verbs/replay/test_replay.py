@@ -188,7 +188,7 @@ def test_times_are_compared_only_under_the_same_cost_model(path, monkeypatch):
     monkeypatch.setattr(
         "tpusim.devices.cost.link.host_transfer_seconds", lambda *a: 3 * network.host_transfer_seconds(*a)
     )
-    monkeypatch.setattr("tpusim.devices.machine.dispatcher.host_transfer_seconds", lambda *arguments: 1.0)
+    monkeypatch.setattr("tpusim.devices.core.clock.host_transfer_seconds", lambda *arguments: 1.0)
     assert "the simulated time" in messages(tpusim.replay(path))
     monkeypatch.setattr(replayer, "MODEL_VERSION", replayer.MODEL_VERSION + 1)
     again = tpusim.replay(path)
