@@ -24,11 +24,9 @@ def expand(x: Op, axis: int) -> Op:
 
 
 def transpose(x: Op, permutation: Sequence[int]) -> Op:
-    if sorted(permutation) != list(range(x.rank)):
-        raise BuildError(f"{list(permutation)} must list each axis of {x.type} once")
     if list(permutation) == list(range(x.rank)):
         return x
-    return x.derive("transpose", [x.shape[axis] for axis in permutation], dimensions=tuple(permutation))
+    return x.derive("transpose", dimensions=tuple(permutation))
 
 
 def move_axis(x: Op, source: int, destination: int) -> Op:
@@ -38,16 +36,15 @@ def move_axis(x: Op, source: int, destination: int) -> Op:
 
 
 def reverse(x: Op, axes: Sequence[int]) -> Op:
-    return x.derive("reverse", x.shape, dimensions=tuple(axes)) if axes else x
+    return x.derive("reverse", dimensions=tuple(axes)) if axes else x
 
 
 def take_ranges(x: Op, ranges: Sequence[range]) -> Op:
     """XLA's slice, with one ascending range per axis."""
-    if any(not 0 <= span.start <= span.stop <= size for span, size in zip(ranges, x.shape, strict=True)):
-        raise BuildError(f"the slice [{', '.join(f'{span.start}:{span.stop}' for span in ranges)}] is outside {x.type}")
-    shape = tuple(map(len, ranges))
+    if [(span.start, span.stop, len(span)) for span in ranges] == [(0, size, size) for size in x.shape]:
+        return x
     bounds = tuple({"start": span.start, "limit": span.stop, "stride": span.step} for span in ranges)
-    return x if shape == x.shape else x.derive("slice", shape, slice_dimensions=bounds)
+    return x.derive("slice", slice_dimensions=bounds)
 
 
 def take_range(x: Op, axis: int, start: int, stop: int) -> Op:
@@ -59,12 +56,7 @@ def unstack(x: Op, axis: int = 0) -> list[Op]:
 
 
 def concatenate(parts: Sequence[Op], axis: int) -> Op:
-    first = parts[0]
-    for part in parts:
-        if part.rank != first.rank or replaced(part.shape, axis) != replaced(first.shape, axis):
-            raise BuildError(f"cannot join {first.type} and {part.type}, which may differ only along axis {axis}")
-    shape = replaced(first.shape, axis, sum(part.shape[axis] for part in parts))
-    return first.derive("concatenate", shape, *parts[1:], dimensions=(axis,)) if parts[1:] else first
+    return parts[0].derive("concatenate", *parts[1:], dimensions=(axis,)) if parts[1:] else parts[0]
 
 
 def stack(parts: Sequence[Op], axis: int = 0) -> Op:
@@ -82,10 +74,9 @@ def pad(x: Op, widths: Sequence[tuple[int, int, int]], value: Op | None = None) 
     """Each width is (before, after, between). The default value is zero."""
     if not any(map(any, widths)):
         return x
-    shape = [n + low + high + max(n - 1, 0) * gap for n, (low, high, gap) in zip(x.shape, widths, strict=True)]
     config = tuple({"edge_padding_low": a, "edge_padding_high": b, "interior_padding": c} for a, b, c in widths)
     value = value.reshape(()) if value else x.builder.zeros((), x.dtype)
-    return x.derive("pad", shape, value, padding_config={"dimensions": config})
+    return x.derive("pad", value, padding_config={"dimensions": config})
 
 
 def _start_indices(x: Op, starts: Sequence[Op | int]) -> list[Op]:
@@ -94,15 +85,11 @@ def _start_indices(x: Op, starts: Sequence[Op | int]) -> list[Op]:
 
 
 def dynamic_slice(x: Op, starts: Sequence[Op | int], sizes: Sequence[int]) -> Op:
-    if any(not 0 <= size <= limit for size, limit in zip(sizes, x.shape, strict=True)):
-        raise BuildError(f"a slice of shape {list(sizes)} does not fit in {x.type}")
-    return x.derive("dynamic-slice", sizes, *_start_indices(x, starts), dynamic_slice_sizes=tuple(sizes))
+    return x.derive("dynamic-slice", *_start_indices(x, starts), dynamic_slice_sizes=tuple(sizes))
 
 
 def dynamic_update_slice(x: Op, update: Op, starts: Sequence[Op | int]) -> Op:
-    if update.rank != x.rank or any(size > limit for size, limit in zip(update.shape, x.shape, strict=True)):
-        raise BuildError(f"{update.type} does not fit in {x.type}")
-    return x.derive("dynamic-update-slice", x.shape, update, *_start_indices(x, starts))
+    return x.derive("dynamic-update-slice", update, *_start_indices(x, starts))
 
 
 def gather(x: Op, indices: Op, axes: Sequence[int]) -> Op:
@@ -125,7 +112,7 @@ def gather(x: Op, indices: Op, axes: Sequence[int]) -> Op:
     }
     sizes = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     return x.derive(
-        "gather", shape, indices, gather_dimension_numbers=numbers, gather_slice_sizes=sizes, indices_are_sorted=False
+        "gather", indices, gather_dimension_numbers=numbers, gather_slice_sizes=sizes, indices_are_sorted=False
     )
 
 
@@ -148,16 +135,9 @@ def scatter(x: Op, indices: Op, updates: Op, opcode: str) -> Op:
         "scatter_indices_batching_dims": (),
     }
     attrs = {"scatter_dimension_numbers": numbers, "indices_are_sorted": False, "unique_indices": False}
-    return x.builder.emit("scatter", x.type, (x, indices, updates), attrs, [x.builder.combiner(opcode, x.dtype)])
+    return x.builder.emit("scatter", (x, indices, updates), attrs, [x.builder.combiner(opcode, x.dtype)])
 
 
 def bitcast(x: Op, dtype: DTypeLike) -> Op:
     """A narrower type adds a last axis, and a wider one consumes it."""
-    old, new, shape = x.dtype.itemsize, np.dtype(dtype).itemsize, x.shape
-    if new < old:
-        shape = (*shape, old // new)
-    elif new > old:
-        if shape[-1:] != (new // old,):
-            raise BuildError(f"the last axis of {x.type} must have size {new // old} to be read as {np.dtype(dtype)}")
-        shape = shape[:-1]
-    return x if x.dtype == dtype else x.builder.emit("bitcast-convert", ArrayType(np.dtype(dtype), shape), (x,))
+    return x if x.dtype == dtype else x.builder.emit("bitcast-convert", (x,), stated=ArrayType(np.dtype(dtype), ()))

@@ -4,13 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tpusim.devices.builder.ops import Builder, Op, Scope
 from tpusim.devices.hlo.ir import RENDEZVOUS_KEY, Computation
-from tpusim.devices.hlo.types import TOKEN, ArrayType, TupleType, Type
+from tpusim.devices.hlo.shapes.rule import U32
+from tpusim.devices.hlo.types import TOKEN, TupleType, Type
 
-U32 = ArrayType(np.dtype(np.uint32), ())
 Groups = tuple[tuple[int, ...], ...]
 
 
@@ -46,7 +44,7 @@ def while_loop(builder: Builder, initial: Sequence[Op], condition: Region, body:
     with builder.inside(body.scope):
         step = _close(builder, body, captured, builder.pack([*body.results, *captured]))
     state = builder.pack([*initial, *captured])
-    loop = builder.emit("while", state.type, (state,), called=(step, test))
+    loop = builder.emit("while", (state,), called=(step, test))
     return [loop.element(index) for index in range(len(initial))]
 
 
@@ -59,13 +57,13 @@ def conditional(selector: Op, branches: Sequence[Region]) -> list[Op]:
         operands.append(builder.pack(captured))
         with builder.inside(branch.scope):
             called.append(_close(builder, branch, captured, builder.pack(branch.results)))
-    result = builder.emit("conditional", called[0].result_type, operands, called=called)
+    result = builder.emit("conditional", operands, called=called)
     return [result.element(index) for index in range(len(branches[0].results))]
 
 
 def _token(builder: Builder) -> Op:
     """Each computation starts a chain of tokens for each logical core."""
-    return builder.scope.tokens.get(builder.logical_core or 0) or builder.emit("after-all", TOKEN)
+    return builder.scope.tokens.get(builder.logical_core or 0) or builder.emit("after-all")
 
 
 def _advance(token: Op) -> None:
@@ -79,37 +77,37 @@ def _host_channel(builder: Builder, key: str, extra: Mapping[str, str]) -> dict[
 
 def send_to_host(x: Op, key: str) -> None:
     builder, attrs = x.builder, _host_channel(x.builder, key, {})
-    started = builder.emit("send", TupleType((x.type, U32, TOKEN)), (x, _token(builder)), attrs)
-    _advance(builder.emit("send-done", TOKEN, (started,), attrs))
+    started = builder.emit("send", (x, _token(builder)), attrs)
+    _advance(builder.emit("send-done", (started,), attrs))
 
 
 def receive_from_host(builder: Builder, type_: Type, key: str, frontend_attributes: Mapping[str, str]) -> Op:
     attrs = _host_channel(builder, key, frontend_attributes)
-    started = builder.emit("recv", TupleType((type_, U32, TOKEN)), (_token(builder),), attrs)
-    done = builder.emit("recv-done", TupleType((type_, TOKEN)), (started,), attrs)
+    started = builder.emit("recv", (_token(builder),), attrs, stated=TupleType((type_, U32, TOKEN)))
+    done = builder.emit("recv-done", (started,), attrs)
     _advance(done.element(1))
     return done.element(0)
 
 
 def infeed(builder: Builder, type_: Type) -> Op:
-    done = builder.emit("infeed", TupleType((type_, TOKEN)), (_token(builder),), {"infeed_config": b""})
+    done = builder.emit("infeed", (_token(builder),), {"infeed_config": b""}, stated=TupleType((type_, TOKEN)))
     _advance(done.element(1))
     return done.element(0)
 
 
 def outfeed(x: Op) -> None:
     attrs = {"outfeed_shape": x.type, "outfeed_config": b""}
-    _advance(x.builder.emit("outfeed", TOKEN, (x, _token(x.builder)), attrs))
+    _advance(x.builder.emit("outfeed", (x, _token(x.builder)), attrs))
 
 
 def all_reduce(x: Op, opcode: str, groups: Groups) -> Op:
     attrs = {"replica_groups": groups, "channel_id": 0, "use_global_device_ids": False}
-    return x.builder.emit("all-reduce", x.type, (x,), attrs, [x.builder.combiner(opcode, x.dtype)])
+    return x.builder.emit("all-reduce", (x,), attrs, [x.builder.combiner(opcode, x.dtype)])
 
 
 def all_to_all(x: Op, axis: int, groups: Groups) -> Op:
-    return x.derive("all-to-all", x.shape, replica_groups=groups, channel_id=0, dimensions=(axis,))
+    return x.derive("all-to-all", replica_groups=groups, channel_id=0, dimensions=(axis,))
 
 
 def collective_permute(x: Op, pairs: Groups) -> Op:
-    return x.derive("collective-permute", x.shape, source_target_pairs=pairs, channel_id=0)
+    return x.derive("collective-permute", source_target_pairs=pairs, channel_id=0)

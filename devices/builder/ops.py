@@ -1,7 +1,6 @@
-"""Writes HLO one instruction at a time, inferring each type and checking XLA's constraints.
+"""Writes HLO one instruction at a time. The shape rules give each its type, or refuse it.
 
-This file has the builder and the elementwise operations. The rest are functions in `builder_arrays`,
-`builder_reductions` and `builder_control`.
+This file has the builder and the elementwise operations. The rest are functions in the files beside it.
 """
 
 import itertools
@@ -17,9 +16,10 @@ from tpusim.channels.faults import Fault
 from tpusim.channels.findings import Finding
 from tpusim.devices.builder.constants import fold_scalar
 from tpusim.devices.hlo.ir import COLLECTIVES, CORE_STATE, TRANSFERS, Computation, Instruction, Origin
-from tpusim.devices.hlo.types import ArrayType, TupleType, Type, Value
+from tpusim.devices.hlo.opcodes import OPCODES
+from tpusim.devices.hlo.shapes.rule import Given, ShapeError
+from tpusim.devices.hlo.types import TOKEN, ArrayType, TupleType, Type, Value
 
-BOOL = np.dtype(np.bool_)
 EFFECTS = COLLECTIVES | TRANSFERS | {"rng"}
 _RUN_TIME = EFFECTS | CORE_STATE | {"conditional", "parameter", "while"}
 
@@ -104,21 +104,19 @@ class Op:
     def __abs__(self) -> "Op":
         return self if self.dtype.kind == "u" else self.map("abs")
 
-    def derive(self, opcode: str, shape: Sequence[int], *others: "Op", **attrs: Any) -> "Op":
-        """An instruction with this first operand and its element type."""
-        return self.builder.emit(opcode, ArrayType(self.dtype, tuple(shape)), (self, *others), attrs)
+    def derive(self, opcode: str, *others: "Op", shape: Sequence[int] | None = None, **attrs: Any) -> "Op":
+        """An instruction with this first operand. `shape` is for an opcode whose rule leaves it open."""
+        stated = None if shape is None else ArrayType(self.dtype, tuple(shape))
+        return self.builder.emit(opcode, (self, *others), attrs, stated=stated)
 
     def map(self, opcode: str) -> "Op":
         """A unary elementwise operation."""
-        dtype: np.dtype[Any] = BOOL if opcode == "is-finite" else self.dtype
-        if opcode in ("abs", "imag", "real") and dtype.kind == "c":
-            dtype = np.finfo(dtype).dtype
-        return self.builder.emit(opcode, ArrayType(dtype, self.shape), (self,))
+        return self.builder.emit(opcode, (self,))
 
     def astype(self, dtype: DTypeLike) -> "Op":
         if self.dtype == dtype:
             return self
-        return self.builder.emit("convert", ArrayType(np.dtype(dtype), self.shape), (self,))
+        return self.builder.emit("convert", (self,), stated=ArrayType(np.dtype(dtype), ()))
 
     def like(self, value: ArrayLike) -> "Op":
         """A constant of this element type."""
@@ -131,36 +129,29 @@ class Op:
     def where(self, on_true: Operand, on_false: Operand) -> "Op":
         on_true, on_false = self.builder.align(on_true, on_false)
         shape = broadcast_shape(self, on_true)
-        operands = [each.broadcast_to(shape) for each in (self, on_true, on_false)]
-        return self.builder.emit("select", operands[1].type, operands)
+        return self.builder.emit("select", [each.broadcast_to(shape) for each in (self, on_true, on_false)])
 
     def reshape(self, shape: Sequence[int]) -> "Op":
-        wanted = ArrayType(self.dtype, tuple(shape))
-        if wanted.size != self.size or any(size < 0 for size in shape):
-            raise BuildError(f"cannot reshape {self.type}, which has {self.size} elements, to {list(shape)}")
-        return self if wanted == self.type else self.derive("reshape", shape)
+        return self if tuple(shape) == self.shape else self.derive("reshape", shape=shape)
 
     def broadcast(self, shape: Sequence[int], dimensions: Sequence[int]) -> "Op":
         """Axis i goes to `dimensions[i]`, and is stretched if its size is 1."""
-        if any(size < 0 for size in shape):
-            raise BuildError(f"the shape {list(shape)} has a negative size")
-        if any(size not in (1, shape[axis]) for size, axis in zip(self.shape, dimensions, strict=True)):
-            raise BuildError(f"cannot broadcast {self.type} to {list(shape)}")
         if self.shape == tuple(shape):
             return self
+        direct = self.derive("broadcast", shape=shape, dimensions=tuple(dimensions))
         kept = tuple(axis for size, axis in zip(self.shape, dimensions, strict=True) if size == shape[axis])
-        return self.reshape([shape[axis] for axis in kept]).derive("broadcast", shape, dimensions=kept)
+        if len(kept) == self.rank:
+            return direct
+        # XLA's own form stretches no axis. The direct one served to check the operand, and is left as dead code.
+        return self.reshape([shape[axis] for axis in kept]).derive("broadcast", shape=shape, dimensions=kept)
 
     def broadcast_to(self, shape: Sequence[int]) -> "Op":
         if self.shape == shape:
             return self
-        if self.rank > len(shape):
-            raise BuildError(f"cannot broadcast {self.type} to {list(shape)}")
-        return self.broadcast(shape, range(len(shape) - self.rank, len(shape)))
+        return self.broadcast(shape, range(max(len(shape) - self.rank, 0), len(shape)))
 
     def element(self, index: int) -> "Op":
-        type_ = cast(TupleType, self.type).elements[index]
-        return self.builder.emit("get-tuple-element", type_, (self,), {"tuple_index": index})
+        return self.derive("get-tuple-element", tuple_index=index)
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
@@ -211,13 +202,31 @@ class Builder:
     def emit(
         self,
         opcode: str,
-        type_: Type,
         operands: Sequence[Op] = (),
         attrs: Mapping[str, Any] | None = None,
         called: Sequence[Computation] = (),
+        stated: Type | None = None,
     ) -> Op:
+        """What the opcode's rule leaves open comes from `stated`, which by default is the first operand's type."""
+        types, attrs = [each.type for each in operands], attrs or {}
+        given = Given(opcode, stated or (types[0] if types else TOKEN), attrs, called)
+        try:
+            type_ = OPCODES[opcode].result_type(given, types)
+        except ShapeError as error:
+            raise BuildError(str(error)) from None
+        return self.append(opcode, type_, operands, attrs, called)
+
+    def append(
+        self,
+        opcode: str,
+        type_: Type,
+        operands: Sequence[Op],
+        attrs: Mapping[str, Any],
+        called: Sequence[Computation] = (),
+    ) -> Op:
+        """Unchecked, for an instruction whose type is already settled."""
         inputs = tuple(map(self.localize, operands))
-        op = Op(self, self.scope, opcode, type_, inputs, attrs or {}, tuple(called), self.origin, self.logical_core)
+        op = Op(self, self.scope, opcode, type_, inputs, attrs, tuple(called), self.origin, self.logical_core)
         op.run_time_cause = op if opcode in _RUN_TIME else next((x for x in inputs if x.run_time_cause), None)
         if inputs or opcode == "iota":
             op.largest = max(type_.size if isinstance(type_, ArrayType) else 0, 0, *(x.largest for x in inputs))
@@ -237,12 +246,12 @@ class Builder:
 
     def slot(self, type_: Type) -> Op:
         """A new element of the current loop's or branch's parameter."""
-        op = self.emit("get-tuple-element", type_, self.scope.ops[:1])
+        op = self.append("get-tuple-element", type_, self.scope.ops[:1], {})
         op.run_time_cause, op.logical_core = op, None
         return op
 
     def parameter(self, number: int, type_: Type) -> Op:
-        op = self.emit("parameter", type_, attrs={"parameter_number": number})
+        op = self.append("parameter", type_, (), {"parameter_number": number})
         op.logical_core = None
         return op
 
@@ -253,7 +262,7 @@ class Builder:
                 literal = literal.astype(dtype, copy=False)
         if literal.size > 1 and not any(literal.strides):
             return self.constant(literal[(slice(1),) * literal.ndim].reshape(())).broadcast_to(literal.shape)
-        op = self.emit("constant", ArrayType.of(literal), attrs={"literal": literal})
+        op = self.append("constant", ArrayType.of(literal), (), {"literal": literal})
         op.folded = literal
         return op
 
@@ -261,10 +270,10 @@ class Builder:
         return self.constant(b"" if np.dtype(dtype).hasobject else 0, dtype).broadcast_to(shape)
 
     def iota(self, shape: Sequence[int], axis: int, dtype: DTypeLike = np.int32) -> Op:
-        return self.emit("iota", ArrayType(np.dtype(dtype), tuple(shape)), attrs={"dimensions": (axis,)})
+        return self.emit("iota", attrs={"dimensions": (axis,)}, stated=ArrayType(np.dtype(dtype), tuple(shape)))
 
     def pack(self, elements: Sequence[Op]) -> Op:
-        op = self.emit("tuple", TupleType(tuple(element.type for element in elements)), elements)
+        op = self.emit("tuple", elements)
         op.logical_core = None
         return op
 
@@ -280,14 +289,10 @@ class Builder:
         return x.broadcast_to(shape), y.broadcast_to(shape)
 
     def binary(self, opcode: str, x: Operand, y: Operand) -> Op:
-        x, y = self.align(x, y)
-        dtype = np.result_type(x.dtype, np.complex64) if opcode == "complex" else x.dtype
-        return self.emit(opcode, ArrayType(dtype, x.shape), (x, y))
+        return self.emit(opcode, self.align(x, y))
 
     def compare(self, direction: str, x: Operand, y: Operand) -> Op:
-        x, y = self.align(x, y)
-        attrs = {"comparison_direction": direction, "comparison_type": ""}
-        return self.emit("compare", ArrayType(BOOL, x.shape), (x, y), attrs)
+        return self.emit("compare", self.align(x, y), {"comparison_direction": direction, "comparison_type": ""})
 
     @contextmanager
     def inside(self, scope: Scope) -> Iterator[None]:

@@ -113,11 +113,11 @@ class _Partitioner:
         source, receiver = value.home or 0, self._builders[target]
         sent = value.copies[source]
         if sent.type == TOKEN:
-            return receiver.emit("after-all", TOKEN)
+            return receiver.emit("after-all")
         self._last_channel += 1
         attrs = {"source_target_pairs": ((source, target),), "channel_id": self._last_channel}
-        self._builders[source].emit("collective-permute", sent.type, [sent], attrs)
-        return receiver.emit("collective-permute", sent.type, [receiver.zeros(sent.shape, sent.dtype)], attrs)
+        self._builders[source].emit("collective-permute", [sent], attrs)
+        return receiver.emit("collective-permute", [receiver.zeros(sent.shape, sent.dtype)], attrs)
 
     def _walk(self, computation: Computation, arguments: Sequence[_Value]) -> _Value:
         values: list[_Value] = []
@@ -146,7 +146,7 @@ class _Partitioner:
         if core is None or instruction.opcode == "get-tuple-element":
             core = _first_home([x for each in operands for x in (each if isinstance(each, list) else [each])])
         inputs = [self._on(core, operand) for operand in operands]
-        op = self._builders[core].emit(
+        op = self._builders[core].append(
             instruction.opcode, instruction.type, inputs, instruction.attrs, instruction.called
         )
         return self._placed(core, op)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tpusim.channels.faults import CompileError
 from tpusim.channels.findings import Finding
+from tpusim.devices.hlo.custom_calls import CUSTOM_CALLS
 from tpusim.devices.hlo.elements import DTYPES
 from tpusim.devices.hlo.ir import PRODUCTS, Computation, Instruction, Module
 from tpusim.devices.hlo.rewrite import Emitter, rewrite
@@ -24,8 +25,8 @@ _WIDE_INTEGERS = ("int64", "uint64")
 _NOT_EMULATED = {
     "convolution": _WIDE_INTEGERS,
     "dot": _WIDE_INTEGERS,
-    "LuDecomposition": ("float64",),
     "reduce-precision": ("float64",),
+    **{target: call.refused_dtypes for target, call in CUSTOM_CALLS.items()},
 }
 # JAX's testDotAlgorithm runs only these on a TPU.
 _ALGORITHMS = ("ALG_UNSET", "ALG_DOT_BF16_BF16_F32", "ALG_DOT_BF16_BF16_F32_X3", "ALG_DOT_BF16_BF16_F32_X6")
@@ -147,7 +148,7 @@ def _refusal(instruction: Instruction, taken: set[str], made: set[str]) -> tuple
             "and frexp need.",
             "convert the operands to 32 bits first.",
         )
-    operation = instruction.attrs.get("custom_call_target") or instruction.opcode
+    operation = instruction.operation
     if refused := dtypes.intersection(_NOT_EMULATED.get(operation, ())):
         return f"the TPU compiler has no {operation} for {min(refused)}.", "convert the operands to 32 bits first."
     return None

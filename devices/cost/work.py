@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tpusim.devices.cost.layout import LANES, SUBLANES, round_up
 from tpusim.devices.cost.node import MATMULS, REARRANGING, Node
 from tpusim.devices.hardware.chips import Chip
+from tpusim.devices.hlo.custom_calls import CUSTOM_CALLS, Price
 from tpusim.devices.hlo.elements import DType, bit_width, kind
 from tpusim.devices.hlo.ir import Computation
 from tpusim.devices.hlo.types import array_types
@@ -16,7 +17,7 @@ from tpusim.devices.hlo.types import array_types
 _VECTOR_COST: Mapping[str, float] = {
     **dict.fromkeys((*REARRANGING, "bitcast-convert", "broadcast", "dynamic-slice", "dynamic-update-slice"), 0),
     **dict.fromkeys(("concatenate", "iota", "pad", "relayout", "reverse", "slice"), 0),
-    **dict.fromkeys(("AllocateBuffer", "dynamic-reshape", "get-dimension-size", "set-dimension-size"), 0),
+    **dict.fromkeys(("dynamic-reshape", "get-dimension-size", "set-dimension-size"), 0),
     **dict.fromkeys(("constant", "get-tuple-element", "parameter", "tuple"), 0),
     "convert": 0.5,
     **dict.fromkeys(("divide", "exponential", "log", "rsqrt", "sqrt", "tanh"), 3),
@@ -31,9 +32,6 @@ _EMULATION: Mapping[str, int] = {"complex64": 4, "int64": 4, "uint64": 4, "float
 _PASSES: Mapping[str, int] = {"HIGH": 3, "HIGHEST": 6, "X3": 3, "X6": 6, "X9": 9, "ALG_DOT_F32_F32_F32": 6}
 # Rows that a gather or scatter moves are addressed one at a time. Both figures are assumed.
 _CYCLES_PER_ROW: Mapping[str, int] = {"gather": 16, "scatter": 64}
-_FACTORISATIONS = frozenset(
-    {"cholesky", "triangular-solve", "Eigh", "LuDecomposition", "ProductOfElementaryHouseholderReflectors", "Qr"}
-)
 _APPLYING = frozenset({"map", "reduce", "reduce-window"})  # Each of their operations is a call of a computation.
 _CYCLES_PER_PIVOT = 500
 
@@ -46,13 +44,17 @@ class Work(NamedTuple):
 
 
 def work_of(node: Node, chip: Chip) -> Work:
-    opcode = _name(node)
+    opcode = node.opcode
+    if opcode == "custom-call":
+        return _PRICES[CUSTOM_CALLS[node.instruction.operation].price](node, chip)
     if opcode in MATMULS:
         return _matmul(node, chip)
     if opcode in _CYCLES_PER_ROW:
         return _indexed(node, chip)
-    if opcode in _FACTORISATIONS:
+    if opcode in ("cholesky", "triangular-solve"):
         return _factorisation(node, chip)
+    if opcode in ("sort", "topk"):
+        return _sort(node, chip)
     result = node.parts[-1] if opcode == "rng-bit-generator" else node.parts[0] if node.parts else node
     if result.type is None:
         return Work(0)
@@ -63,10 +65,6 @@ def work_of(node: Node, chip: Chip) -> Work:
         cost = _cost_of_element(opcode, (node.inputs[0] if opcode == "compare" else result).array.dtype)
     operations = _operations(node, result) if cost else 0
     return Work(operations, 0.0, operations * cost)
-
-
-def _name(node: Node) -> str:
-    return str(node.instruction.attrs["custom_call_target"]) if node.opcode == "custom-call" else node.opcode
 
 
 def _cost_of_element(opcode: str, dtype: DType) -> float:
@@ -91,7 +89,7 @@ def is_matrix_vector(node: Node) -> bool:
 
 def _operations(node: Node, result: Node) -> int:
     attrs = node.instruction.attrs
-    match _name(node):
+    match node.opcode:
         case "reduce":
             return sum(each.size for each in node.inputs[: len(node.inputs) // 2])
         case "reduce-window" | "select-and-scatter":
@@ -99,16 +97,20 @@ def _operations(node: Node, result: Node) -> int:
             # A long window, as in a cumulative sum, is done as a tree.
             sides = (axis["size"] for axis in attrs["window"]["dimensions"])
             return windows * math.prod(min(side, 2 * side.bit_length()) for side in sides)
-        case "PartialReduce":  # One pass, which compares, then selects once an operand.
-            return node.inputs[0].size * (1 + len(node.parts))
-        case "sort" | "topk" | "TopK":
-            keys = node.inputs[0]
-            length = keys.array.shape[attrs["dimensions"][0] if node.opcode == "sort" else -1]
-            stages = (length - 1).bit_length()  # Of a bitonic network, which compares, then selects twice an operand.
-            return keys.size * stages * (stages + 1) // 2 * (1 + 2 * len(node.inputs))
         case "fft":
             return 5 * result.size * math.prod(attrs["fft_length"]).bit_length()
     return result.size
+
+
+def _comparing(node: Node, operations: int) -> Work:
+    return Work(operations, 0.0, operations * _cost_of_element("compare", (node.parts or [node])[0].array.dtype))
+
+
+def _sort(node: Node, _: Chip) -> Work:
+    keys = node.inputs[0]
+    length = keys.array.shape[node.instruction.attrs["dimensions"][0] if node.opcode == "sort" else -1]
+    stages = (length - 1).bit_length()  # Of a bitonic network, which compares, then selects twice an operand.
+    return _comparing(node, keys.size * stages * (stages + 1) // 2 * (1 + 2 * len(node.inputs)))
 
 
 def _dot_sizes(node: Node) -> tuple[int, int, int, int]:
@@ -195,3 +197,12 @@ def _factorisation(node: Node, chip: Chip) -> Work:
     flops = max(each.size for each in node.inputs) * pivots
     seconds = flops * _PASSES["HIGHEST"] / (chip.matrix_flops * chip.matrix_efficiency)
     return Work(flops, seconds, 0.0, pivots * _CYCLES_PER_PIVOT * -(-math.prod(batch) // LANES))
+
+
+_PRICES: Mapping[Price, Callable[[Node, Chip], Work]] = {
+    Price.FREE: lambda *_: Work(0),
+    # It compares, then selects once a result.
+    Price.ONE_PASS: lambda node, _: _comparing(node, node.inputs[0].size * (1 + len(node.parts))),
+    Price.SORT: _sort,
+    Price.FACTORISATION: _factorisation,
+}

@@ -39,9 +39,13 @@ def kind(dtype: DType) -> str:
     return {"P": "b", "S": "i", "U": "u", "F": "f", "B": "f", "C": "c", "O": "O"}[letter]
 
 
+def is_integer(dtype: DType) -> bool:
+    return kind(dtype) in "iu"
+
+
 def limits(dtype: DType) -> Any:
     """`iinfo` or `finfo`, for ml_dtypes' types too."""
-    describe: Any = ml_dtypes.iinfo if kind(dtype) in "iu" else ml_dtypes.finfo
+    describe: Any = ml_dtypes.iinfo if is_integer(dtype) else ml_dtypes.finfo
     return describe(dtype)
 
 

@@ -59,6 +59,12 @@ class Instruction:
     logical_core: int | None = None  # Set where a replica has several cores and the program chose one.
 
     @property
+    def operation(self) -> str:
+        """The opcode, or the target of a custom call."""
+        target: str = self.attrs.get("custom_call_target", self.opcode)
+        return target
+
+    @property
     def place(self) -> str:
         """How a finding names this instruction."""
         return str(Origin(self.origin.op or self.opcode, self.origin.node or self.name, self.origin.source))

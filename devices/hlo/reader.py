@@ -9,21 +9,17 @@ from google.protobuf.message import DecodeError
 
 from tpusim.channels.faults import CompileError, InputError
 from tpusim.channels.findings import Finding
+from tpusim.devices.hlo.custom_calls import ANNOTATIONS, CUSTOM_CALLS, remedy_for
 from tpusim.devices.hlo.groups import read_groups
 from tpusim.devices.hlo.ir import Computation, Instruction, Module, Origin
-from tpusim.devices.hlo.opcodes import CUSTOM_CALLS, OPCODES
+from tpusim.devices.hlo.opcodes import OPCODES, verify_instruction
+from tpusim.devices.hlo.shapes.rule import ShapeError
 from tpusim.devices.hlo.types import ArrayType, TupleType, Type
-from tpusim.devices.hlo.verify import verify_instruction
 from tpusim.devices.hlo.wire import array_paths, major_to_minor, messages, read_field, read_literal, read_type
 
 MAX_CALL_DEPTH = 100
 MAX_INLINED_INSTRUCTIONS = 20_000_000
 
-# Custom calls that only advise the compiler, and return their operand.
-_ANNOTATIONS = re.compile(
-    r"Sharding|SPMD(FullToShard|ShardToFull)Shape|LayoutConstraint|MoveTo(Host|Device)|annotate_device_placement"
-    r"|xla\.sdy\.(FuncResultSharding|PropagationBarrier)"
-)
 _SYNONYMS = {"async": "call", "domain": "copy", "fusion": "call"}
 _ASYNCHRONOUS = re.compile(r"(all-gather|all-reduce|async|collective-permute|copy)-(start|update|done)")
 _LIBRARY_FILE = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen ")
@@ -143,7 +139,7 @@ class _ModuleReader:
                     self._append_bitcast(instructions, each, protos[each.operand_ids[0]].shape, operands[0])
                 else:
                     self._append(instructions, definition, pair[1] if pair else each.opcode, each.shape, operands)
-            except InputError as error:
+            except (InputError, ShapeError) as error:
                 raise InputError(f"{each.opcode} '{each.name}' in '{proto.name}': {error}") from None
             except CompileError as error:  # An unknown type, without which nothing after it can be read.
                 place = Origin(each.opcode, each.name, self._origin(each.metadata).source)
@@ -162,7 +158,7 @@ class _ModuleReader:
     ) -> None:
         type_, operand_types = self._type(shape), [instructions[operand].type for operand in operands]
         opcode, target = _SYNONYMS.get(opcode, opcode), proto.custom_call_target
-        if opcode == "custom-call" and _ANNOTATIONS.fullmatch(target) and operand_types == [type_]:
+        if opcode == "custom-call" and target in ANNOTATIONS and operand_types == [type_]:
             opcode = "copy"
         names = OPCODES[opcode].attrs if opcode in OPCODES else ()
         instruction = Instruction(
@@ -176,9 +172,7 @@ class _ModuleReader:
             _logical_core(proto.sharding),
         )
         if opcode == "custom-call" and target not in CUSTOM_CALLS:
-            self._refuse(
-                instruction.place, f"the custom call '{target}' is not simulated.", _custom_call_remedy(target)
-            )
+            self._refuse(instruction.place, f"the custom call '{target}' is not simulated.", remedy_for(target))
         elif opcode not in OPCODES:
             remedy = "write this step with other operations."
             self._refuse(instruction.place, f"the opcode '{opcode}' is not simulated.", remedy)
@@ -272,13 +266,3 @@ def _start_of(done: Any, protos: Mapping[int, Any]) -> Any:
         if step.opcode.endswith("start"):
             return step
     raise InputError("nothing starts it")
-
-
-def _custom_call_remedy(target: str) -> str:
-    if target == "tpu_custom_call" or "mosaic" in target:
-        return "it is a Pallas kernel: call it with interpret=True, or use its plain JAX equivalent."
-    if target.startswith(("lapack_", "blas_", "cu", "hip")) or "cpu_callback" in target:
-        return "it belongs to another platform: lower the program for 'tpu'."
-    if _ANNOTATIONS.fullmatch(target) or target.startswith("xla.sdy."):
-        return "the module is not partitioned yet: give the per-core module, after XLA's spmd-partitioning pass."
-    return "replace it with ordinary operations, or with a host callback."

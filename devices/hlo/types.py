@@ -54,6 +54,7 @@ class TokenType:
 
 Type: TypeAlias = ArrayType | TupleType | TokenType
 TOKEN = TokenType()
+MAX_ELEMENTS = 2**48
 
 
 def array_types(type_: Type) -> Iterator[ArrayType]:

@@ -12,10 +12,9 @@ from google.protobuf.message import Message
 from tpusim.channels.faults import CompileError, InputError
 from tpusim.devices.common.protos import load_messages
 from tpusim.devices.hlo.elements import DTYPES, ELEMENT_NAMES, bit_width
-from tpusim.devices.hlo.types import TOKEN, Array, ArrayType, TupleType, Type, Value
+from tpusim.devices.hlo.types import MAX_ELEMENTS, TOKEN, Array, ArrayType, TupleType, Type, Value
 
 MAX_RANK = 32
-MAX_ELEMENTS = 2**48
 _VARINT_TYPES = ("S32", "S64", "U32", "U64")
 
 

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from tpusim.devices.executors.numpy import compile_computation
+from tpusim.devices.hlo.opcodes import verify_instruction
 from tpusim.devices.hlo.types import ArrayType
-from tpusim.devices.hlo.verify import verify_instruction
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Function, FunctionRef, Graph, Node, Ref
 from tpusim.tf.graph.ops import make_node, signature
@@ -105,7 +105,7 @@ class Sketch:
 
 
 def verify(module):
-    """The HLO reader's checks, which share no code with the builder."""
+    """The reader's checks, which also reach what the builder adds unchecked or lays out last."""
     for computation in module.entry.reachable():
         for each in computation.instructions:
             verify_instruction(each, [computation.instructions[position].type for position in each.operands])

@@ -11,6 +11,7 @@ import numpy as np
 
 from tpusim.devices.executors.float_mode import has_flush_mode
 from tpusim.devices.executors.numpy.kernel import Kernel, Op
+from tpusim.devices.hlo.custom_calls import CUSTOM_CALLS
 from tpusim.devices.hlo.elements import DTYPES, kind, limits, unsigned_dtype
 from tpusim.devices.hlo.ir import PRODUCTS
 from tpusim.devices.hlo.opcodes import BINARY, UNARY
@@ -22,7 +23,7 @@ KEEPS_TINY = frozenset({"exponential-minus-one", "sine", "tan", "tanh"})
 # A C library works on the bits for these, and misreads a subnormal that the processor takes for zero.
 _ON_BITS = frozenset({"atan2", "cbrt", "log-plus-one", "power", "remainder"})
 _IN_BLAS = PRODUCTS.union(
-    ("cholesky", "triangular-solve", "Eigh", "LuDecomposition", "ProductOfElementaryHouseholderReflectors", "Qr")
+    ("cholesky", "triangular-solve"), (target for target, call in CUSTOM_CALLS.items() if call.uses_blas)
 )
 _ARITHMETIC = frozenset[str]().union(
     (UNARY.keys() | BINARY.keys()) - {"negate"},
@@ -61,7 +62,7 @@ def flushed(kernel: Kernel) -> Kernel:
 
 def needs_flushing(op: Op) -> bool:
     """Whether the kernel would otherwise compute with a subnormal, or make one."""
-    opcode = op.attrs.get("custom_call_target", op.instruction.opcode)
+    opcode = op.instruction.operation
     dtypes = {each.dtype for each in (*op.operands, *op.results)}
     is_complex = any(kind(each) == "c" for each in dtypes)
     if opcode == "tanh" and DTYPES["F64"] in dtypes:  # XLA has another formula for it, which keeps nothing.

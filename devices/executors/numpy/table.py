@@ -1,6 +1,7 @@
 """Which function makes the kernel of each opcode, and whose memory the kernel's result is in."""
 
 from collections.abc import Mapping
+from importlib import import_module
 
 from tpusim.channels.faults import CompileError
 from tpusim.devices.executors.numpy import (
@@ -16,7 +17,15 @@ from tpusim.devices.executors.numpy import (
 from tpusim.devices.executors.numpy.call_list import Memory
 from tpusim.devices.executors.numpy.elementwise import ELEMENTWISE
 from tpusim.devices.executors.numpy.kernel import Maker
+from tpusim.devices.hlo.custom_calls import CUSTOM_CALLS
 from tpusim.devices.hlo.ir import Instruction
+
+
+def _named(kernel: str) -> Maker:
+    module, _, function = kernel.partition(".")
+    make: Maker = getattr(import_module(f"{__package__}.{module}"), function)
+    return make
+
 
 _MAKERS: Mapping[str, tuple[Maker, Memory]] = {
     **{opcode: (make, Memory.NEW) for opcode, make in ELEMENTWISE.items()},
@@ -47,19 +56,12 @@ _MAKERS: Mapping[str, tuple[Maker, Memory]] = {
     "sort": (sorting.sort, Memory.NEW),
     "topk": (sorting.top_k, Memory.NEW),
     "triangular-solve": (linalg.triangular_solve, Memory.NEW),
-    # Custom calls, by target.
-    "AllocateBuffer": (movement.allocate, Memory.NEW),
-    "Eigh": (linalg.eigh, Memory.NEW),
-    "LuDecomposition": (linalg.lu_decomposition, Memory.NEW),
-    "PartialReduce": (sorting.partial_reduce, Memory.NEW),
-    "ProductOfElementaryHouseholderReflectors": (linalg.householder_product, Memory.NEW),
-    "Qr": (linalg.qr, Memory.NEW),
-    "TopK": (sorting.top_k, Memory.NEW),
+    **{target: (_named(call.kernel), Memory.NEW) for target, call in CUSTOM_CALLS.items()},
 }
 
 
 def find_maker(instruction: Instruction) -> tuple[Maker, Memory]:
-    name = instruction.attrs["custom_call_target"] if instruction.opcode == "custom-call" else instruction.opcode
+    name = instruction.operation
     if name not in _MAKERS:
         raise CompileError(f"{instruction.place}: the NumPy executor cannot run '{name}'.", places=[instruction.place])
     return _MAKERS[name]

@@ -52,7 +52,9 @@ def test_narrow_integers_multiply_at_their_own_rate(tpu, dtype, speedup):
 def test_int4_crosses_the_links_packed():
     def seconds(dtype, columns):
         attrs = {"replica_groups": (tuple(range(8)),), "channel_id": 0, "dimensions": (0,)}
-        module = program(lambda x: x.derive("all-gather", (8 * 1024, columns), **attrs), array(dtype, 1024, columns))
+        module = program(
+            lambda x: x.derive("all-gather", shape=(8 * 1024, columns), **attrs), array(dtype, 1024, columns)
+        )
         (gather,) = (each for each in module.entry.instructions if each.opcode == "all-gather")
         return Prices(module, find_slice("v5e-8"), Grid(8)).collective(gather)
 

@@ -34,7 +34,7 @@ def estimate_module(module, tpu, replicas):
 
 def all_gather(x):
     shape = (x.shape[0] * 8, *x.shape[1:])
-    return x.derive("all-gather", shape, replica_groups=EVERYONE, channel_id=0, dimensions=(0,))
+    return x.derive("all-gather", shape=shape, replica_groups=EVERYONE, channel_id=0, dimensions=(0,))
 
 
 # Timings of real chips: the SCALE-Sim authors' for v4 and v6e, JAX's Pallas tutorial for v5e.

@@ -167,7 +167,7 @@ def test_everything_unknown_is_named_at_once():
         (lambda each: each[0].shape.dimensions.append(-1), "negative"),
         (lambda each: each[0].shape.dimensions.append(2**60), "more than"),
         (lambda each: each[1].literal.ClearField("f32s"), "literal has 0 bytes"),
-        (lambda each: each[5].dimensions.append(7), "do not fit"),
+        (lambda each: each[5].dimensions.append(7), r"\[1, 7\] must be distinct axes of float32\[2,2\]"),
         (lambda each: each[5].shape.dimensions.append(1), r"give float32\[2\]"),
         (lambda each: setattr(each[0], "parameter_number", 2), "numbered"),
         (lambda each: setattr(each[1], "id", each[0].id), "same id"),

@@ -107,6 +107,6 @@ def splice(builder: Builder, computation: Computation, arguments: Sequence[Op]) 
         elif opcode in ("copy", "opt-barrier") or (opcode == "reshape" and operands[0].type == instruction.type):
             value = operands[0]
         else:
-            value = builder.emit(opcode, instruction.type, operands, attrs, list(map(own, instruction.called)))
+            value = builder.append(opcode, instruction.type, operands, attrs, list(map(own, instruction.called)))
         values.append(value)
     return values[computation.root]

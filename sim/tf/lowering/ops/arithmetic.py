@@ -10,7 +10,7 @@ import numpy as np
 from tpusim.channels.findings import Code
 from tpusim.devices.builder.arrays import bitcast, require_same_shape
 from tpusim.devices.builder.ops import BuildError, Op, broadcast_shape
-from tpusim.devices.builder.reductions import is_integer, limits
+from tpusim.devices.hlo.elements import is_integer, limits
 from tpusim.tf.lowering.rules import Call, Family, in_float32, require, widen
 
 family = Family("Elementwise")

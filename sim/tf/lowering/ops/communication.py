@@ -208,4 +208,4 @@ def collective_permute(c: Call, x: Op, table: Op) -> Op:
 
 @collectives("XlaReplicaId")
 def replica_id(c: Call) -> Op:
-    return c.builder.emit("replica-id", hlo.U32).astype(np.int32)
+    return c.builder.emit("replica-id").astype(np.int32)

@@ -6,7 +6,8 @@ import numpy as np
 
 from tpusim.devices.builder import arrays as hlo
 from tpusim.devices.builder.ops import Op
-from tpusim.devices.builder.reductions import is_integer, limits, neutral
+from tpusim.devices.builder.reductions import neutral
+from tpusim.devices.hlo.elements import is_integer, limits
 from tpusim.tf.lowering.rules import Call, Family, axis_in, require, require_rank, scalar, widen
 
 family = Family("Gathers and scatters")

@@ -9,7 +9,7 @@ import numpy as np
 from tpusim.devices.builder import arrays as hlo
 from tpusim.devices.builder.arrays import replaced
 from tpusim.devices.builder.ops import BuildError, Op, broadcast_shapes
-from tpusim.devices.builder.reductions import is_integer
+from tpusim.devices.hlo.elements import is_integer
 from tpusim.tf.lowering.ops.arithmetic import conjugate
 from tpusim.tf.lowering.rules import Call, Family, axis_in, require, require_rank, scalar, widen
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from tpusim.devices.builder import arrays as hlo
 from tpusim.devices.builder.ops import Op
-from tpusim.devices.builder.reductions import limits, reduce, sort_by_key
+from tpusim.devices.builder.reductions import reduce, sort_by_key
+from tpusim.devices.hlo.elements import limits
 from tpusim.devices.hlo.types import ArrayType
 from tpusim.tf.lowering.ops.arithmetic import log, sqrt
 from tpusim.tf.lowering.ops.special import normal_quantile
@@ -32,7 +33,7 @@ def _draw(c: Call, distribution: str, shape: Sequence[int], dtype: np.dtype[Any]
     type_, host = ArrayType(dtype, tuple(shape)), c.program.host
     if host is None:
         bounds = [c.builder.constant(bound, dtype) for bound in (0, 1)]
-        return c.builder.emit("rng", type_, bounds, {"distribution": distribution})
+        return c.builder.emit("rng", bounds, {"distribution": distribution}, stated=type_)
     numbers = c.builder.parameter(len(host.values) + len(host.draws), type_)
     host.draws.append((distribution, numbers))
     return numbers

@@ -6,7 +6,8 @@ import numpy as np
 
 from tpusim.devices.builder.arrays import expand, pad, take_range
 from tpusim.devices.builder.ops import Op
-from tpusim.devices.builder.reductions import Window, is_integer, neutral, reduce, reduce_window, top_k
+from tpusim.devices.builder.reductions import Window, neutral, reduce, reduce_window, top_k
+from tpusim.devices.hlo.elements import is_integer
 from tpusim.tf.lowering.ops.arithmetic import conjugate, sqrt
 from tpusim.tf.lowering.rules import Call, Family, axis_in, require, require_rank, widen
 

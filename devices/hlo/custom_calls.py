@@ -1,0 +1,122 @@
+"""Every custom call that is simulated: how it is checked, run and priced.
+
+The TPU compiler expands these itself, and XLA:CPU cannot be relied on for them. Kernels and prices belong to higher
+layers, so an entry only names them.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from types import MappingProxyType
+
+from tpusim.devices.hlo.shapes import reductions
+from tpusim.devices.hlo.shapes.elementwise import real_part
+from tpusim.devices.hlo.shapes.rule import S32, AtLeast, Given, Signature, require, require_equal, stated_arrays
+from tpusim.devices.hlo.types import ArrayType, TupleType, Type
+
+
+class Price(Enum):
+    """A model of the work, each of which has a function in cost/work.py."""
+
+    FREE = auto()
+    ONE_PASS = auto()
+    SORT = auto()
+    FACTORISATION = auto()
+
+
+@dataclass(frozen=True)
+class CustomCall:
+    check: Signature
+    kernel: str  # Its maker, as `module.function` in executors/numpy. A lone array that it returns must be a new one.
+    price: Price
+    uses_blas: bool = False  # So subnormals may have to be flushed by hand.
+    refused_dtypes: tuple[str, ...] = ()  # Those that the TPU compiler has no expansion for.
+
+
+def _top_k(op: Given, x: ArrayType) -> Type:
+    values, _ = stated_arrays(op, 2)
+    require(values.rank, "its values must have an axis, which {} lacks", values)
+    return reductions.top_k(op._replace(attrs={"k": values.shape[-1]}), x)
+
+
+def _partial_reduce(op: Given, *operands: ArrayType) -> Type:
+    require(len(operands) % 2 == 0, "it takes arrays and as many initial values, not {}", operands)
+    arrays = operands[: len(operands) // 2]
+    reductions.require_comparator(op, arrays)
+    x, result = arrays[0], stated_arrays(op, len(arrays))[0]
+    changed = sum(a != b for a, b in zip(x.shape, result.shape, strict=False))
+    fits = result.rank == x.rank and changed <= 1 and result.size <= x.size
+    require(fits, "its result must be {} with at most one axis shortened, not {}", x, result)
+    return TupleType(tuple(ArrayType(each.dtype, result.shape) for each in arrays))
+
+
+def _diagonal(x: ArrayType) -> ArrayType:
+    batch, rows, columns = reductions.matrices(x)
+    return ArrayType(x.dtype, (*batch, min(rows, columns)))
+
+
+def _qr(_: Given, x: ArrayType) -> Type:
+    return TupleType((x, _diagonal(x)))
+
+
+def _eigh(op: Given, x: ArrayType) -> Type:
+    return TupleType((reductions.square(op, x), real_part(op, _diagonal(x))))
+
+
+def _lu(_: Given, x: ArrayType) -> Type:
+    return TupleType((x, ArrayType(S32.dtype, _diagonal(x).shape), ArrayType(S32.dtype, x.shape[:-1])))
+
+
+def _householder_product(_: Given, x: ArrayType, scales: ArrayType) -> Type:
+    batch, rows, columns = reductions.matrices(x)
+    count = scales.shape[-1] if scales.rank else 0
+    require_equal("the scales", scales, ArrayType(x.dtype, (*batch, count)))
+    require(count <= columns <= rows, "expected scales <= columns <= rows, not {}, {} and {}", count, columns, rows)
+    return x
+
+
+CUSTOM_CALLS: Mapping[str, CustomCall] = MappingProxyType(
+    {
+        "AllocateBuffer": CustomCall(Signature(lambda op: op.array, 0), "movement.allocate", Price.FREE),
+        "Eigh": CustomCall(Signature(_eigh, 1), "linalg.eigh", Price.FACTORISATION, uses_blas=True),
+        "LuDecomposition": CustomCall(
+            Signature(_lu, 1),
+            "linalg.lu_decomposition",
+            Price.FACTORISATION,
+            uses_blas=True,
+            refused_dtypes=("float64",),
+        ),
+        "PartialReduce": CustomCall(
+            Signature(_partial_reduce, AtLeast(2), called=1), "sorting.partial_reduce", Price.ONE_PASS
+        ),
+        "ProductOfElementaryHouseholderReflectors": CustomCall(
+            Signature(_householder_product, 2), "linalg.householder_product", Price.FACTORISATION, uses_blas=True
+        ),
+        "Qr": CustomCall(Signature(_qr, 1), "linalg.qr", Price.FACTORISATION, uses_blas=True),
+        "TopK": CustomCall(Signature(_top_k, 1, called=AtLeast(0)), "sorting.top_k", Price.SORT),
+    }
+)
+# These only advise the compiler and return their operand, so the reader makes each a `copy`.
+ANNOTATIONS = frozenset(
+    {
+        *("LayoutConstraint", "MoveToDevice", "MoveToHost", "annotate_device_placement"),
+        *("SPMDFullToShardShape", "SPMDShardToFullShape", "Sharding"),
+        *("xla.sdy.FuncResultSharding", "xla.sdy.PropagationBarrier"),
+    }
+)
+
+
+def result_type(op: Given, *operands: Type) -> Type:
+    """The shape rule of the opcode `custom-call`."""
+    return CUSTOM_CALLS[op.attrs["custom_call_target"]].check.result_type(op, operands)
+
+
+def remedy_for(target: str) -> str:
+    """What a user can do about a target that has no entry."""
+    if target == "tpu_custom_call" or "mosaic" in target:
+        return "it is a Pallas kernel: call it with interpret=True, or use its plain JAX equivalent."
+    if target.startswith(("lapack_", "blas_", "cu", "hip")) or "cpu_callback" in target:
+        return "it belongs to another platform: lower the program for 'tpu'."
+    if target in ANNOTATIONS or target.startswith("xla.sdy."):
+        return "the module is not partitioned yet: give the per-core module, after XLA's spmd-partitioning pass."
+    return "replace it with ordinary operations, or with a host callback."
