@@ -1,8 +1,9 @@
 """The values of instructions at compile time, worked out only when somebody asks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, cast
 
+from tpusim.devices.common.walks import needs_first
 from tpusim.devices.hlo.ir import Instruction
 from tpusim.devices.hlo.types import Array, ArrayType
 
@@ -16,22 +17,19 @@ def fold(op: "Op", parameter_value: Callable[["Op"], Array] | None = None) -> Ar
     """The value of an array that depends only on constants and, if `parameter_value` is given, parameters."""
     from tpusim.devices.executors.numpy import evaluate
 
-    pending = [op]
-    while pending:  # Not recursive: an unrolled program is deeper than Python's stack.
-        top = pending[-1]
-        sources = (top.stands_for,) if top.stands_for else top.operands
-        if top.folded is not None:
-            pending.pop()
-        elif missing := [source for source in sources if source.folded is None]:
-            pending += missing
-        elif top.stands_for:
+    for top in needs_first([op], _unfolded_sources) if op.folded is None else ():
+        if top.stands_for:
             top.folded = top.stands_for.folded
         elif top.opcode == "parameter" and parameter_value:
             top.folded = parameter_value(top)
         else:
-            instruction = Instruction("", top.opcode, top.type, tuple(range(len(sources))), top.attrs, top.called)
-            top.folded = evaluate(instruction, [source.folded for source in sources])
+            instruction = Instruction("", top.opcode, top.type, tuple(range(len(top.operands))), top.attrs, top.called)
+            top.folded = evaluate(instruction, [source.folded for source in top.operands])
     return cast(Array, op.folded)
+
+
+def _unfolded_sources(op: "Op") -> Iterator["Op"]:
+    return (each for each in ([op.stands_for] if op.stands_for else op.operands[::-1]) if each.folded is None)
 
 
 def fold_if_cheap(op: "Op") -> Array | None:

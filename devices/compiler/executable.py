@@ -90,9 +90,9 @@ def compile_module(
 
 def _work(computation: Computation) -> int:
     total = 0
-    for position, instruction in enumerate(computation.instructions):
+    for instruction in computation.instructions:
         if instruction.opcode in ("while", "call"):
-            trips = trip_count(computation, position) if instruction.opcode == "while" else 1
+            trips = trip_count(computation, instruction) if instruction.opcode == "while" else 1
             total += (trips or 0) * sum(map(_work, instruction.called))
         elif instruction.opcode not in ("constant", "get-tuple-element", "parameter", "tuple"):
             total += _DISPATCH_WORK + sum(each.size for each in array_types(instruction.type))

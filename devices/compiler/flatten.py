@@ -1,30 +1,25 @@
 """A computation as a list of operations on array slots, with tuples, tokens and calls resolved."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from tpusim.devices.compiler.steps import Slots
+from tpusim.devices.hlo.inlining import inline
 from tpusim.devices.hlo.ir import COLLECTIVES, CORE_STATE, TRANSFERS, Computation, Instruction
 from tpusim.devices.hlo.loops import trip_count
-from tpusim.devices.hlo.types import ArrayType, TupleType, Type
+from tpusim.devices.hlo.types import ArrayType, Tree, flatten, tree_of
 
-Tree: TypeAlias = "int | tuple[Tree, ...] | None"  # A value's shape in slots. A token is None.
 EFFECTS = COLLECTIVES | TRANSFERS | CORE_STATE
-_PASS_THROUGH = ("add-dependency", "copy", "opt-barrier")
 
 
-def leaves(tree: Tree) -> Slots:
-    if isinstance(tree, tuple):
-        return tuple(slot for branch in tree for slot in leaves(branch))
-    return () if tree is None else (tree,)
+def leaves(tree: Tree[int]) -> Slots:
+    return tuple(flatten(tree))
 
 
 @dataclass(frozen=True, eq=False)
 class Operation:
     instruction: Instruction
-    operands: tuple[Tree, ...]
-    result: Tree
+    operands: tuple[Tree[int], ...]
+    result: Tree[int]
     inputs: Slots
     outputs: Slots
     is_pure: bool  # An executor can run it, and its cost does not depend on any value.
@@ -46,13 +41,10 @@ class Purity:
 
     def _of_computation(self, computation: Computation) -> bool:
         if computation not in self._known:
-            self._known[computation] = all(self.of_instruction(*each) for each in _with_trips(computation))
+            self._known[computation] = all(
+                self.of_instruction(each, trip_count(computation, each)) for each in computation.instructions
+            )
         return self._known[computation]
-
-
-def _with_trips(computation: Computation) -> Iterator[tuple[Instruction, int | None]]:
-    for position, instruction in enumerate(computation.instructions):
-        yield instruction, trip_count(computation, position) if instruction.opcode == "while" else None
 
 
 class Flattened:
@@ -65,44 +57,20 @@ class Flattened:
         self.expansions: dict[int, Operation] = {}
         self._purity = purity
         self._operations: list[Operation] = []
-        arguments = [self._allocate(type_) for type_ in computation.parameter_types]
+        arguments = [tree_of(type_, self._allocate) for type_ in computation.parameter_types]
         self.argument_count = len(self.types)
-        self.results = leaves(self._inline(computation, arguments))
+        self.results = leaves(inline(computation, arguments, self._add))
         self.operations = self._live_operations()
 
-    def _allocate(self, type_: Type) -> Tree:
-        if isinstance(type_, TupleType):
-            return tuple(self._allocate(element) for element in type_.elements)
-        if isinstance(type_, ArrayType):
-            self.types.append(type_)
-            return len(self.types) - 1
-        return None
+    def _allocate(self, type_: ArrayType) -> int:
+        self.types.append(type_)
+        return len(self.types) - 1
 
-    def _inline(self, computation: Computation, arguments: Sequence[Tree]) -> Tree:
-        trees: list[Tree] = []
-        for instruction, trips in _with_trips(computation):
-            operands = tuple(trees[operand] for operand in instruction.operands)
-            match instruction.opcode, operands:
-                case "parameter", _:
-                    trees.append(arguments[instruction.attrs["parameter_number"]])
-                case "tuple", _:
-                    trees.append(operands)
-                case "get-tuple-element", (tuple(elements),):
-                    trees.append(elements[instruction.attrs["tuple_index"]])
-                case "after-all" | "send-done", _:
-                    trees.append(None)
-                case "recv", _:  # It only announces the transfer; the core blocks at recv-done.
-                    trees.append((None, None, None))
-                case "call", _:
-                    trees.append(self._inline(instruction.called[0], operands))
-                case opcode, (first, *_) if opcode in _PASS_THROUGH:
-                    trees.append(first)
-                case _:
-                    trees.append(self._add(instruction, operands, trips))
-        return trees[computation.root]
-
-    def _add(self, instruction: Instruction, operands: tuple[Tree, ...], trips: int | None) -> Tree:
-        result = (operands[0], None, None) if instruction.opcode == "send" else self._allocate(instruction.type)
+    def _add(self, instruction: Instruction, trees: list[Tree[int]], owner: Computation) -> Tree[int]:
+        operands, trips = tuple(trees), trip_count(owner, instruction)
+        result = (
+            (operands[0], None, None) if instruction.opcode == "send" else tree_of(instruction.type, self._allocate)
+        )
         if instruction.opcode == "constant" and isinstance(result, int):
             self.constants[result] = instruction
         else:

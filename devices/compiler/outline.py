@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tpusim.devices.compiler.flatten import Flattened, Operation, Tree
+from tpusim.devices.compiler.flatten import Flattened, Operation
 from tpusim.devices.compiler.steps import Slots
 from tpusim.devices.hlo.ir import Computation, Instruction
-from tpusim.devices.hlo.types import TOKEN, TupleType
+from tpusim.devices.hlo.types import TOKEN, Tree, TupleType
 
 
 def outline(name: str, flat: Flattened, operations: Sequence[Operation], outputs: Slots) -> tuple[Computation, Slots]:
@@ -20,7 +20,7 @@ def outline(name: str, flat: Flattened, operations: Sequence[Operation], outputs
         instructions.append(replace(instruction, name=f"{instruction.opcode}.{len(instructions)}"))
         return len(instructions) - 1
 
-    def assemble(tree: Tree) -> int:
+    def assemble(tree: Tree[int]) -> int:
         if tree is None:
             return add(Instruction("", "after-all", TOKEN))
         if isinstance(tree, tuple):
@@ -37,7 +37,7 @@ def outline(name: str, flat: Flattened, operations: Sequence[Operation], outputs
                 inputs.append(tree)
         return position_of[tree]
 
-    def take_apart(tree: Tree, position: int) -> None:
+    def take_apart(tree: Tree[int], position: int) -> None:
         type_ = instructions[position].type
         if isinstance(tree, int):
             position_of[tree] = position

@@ -7,6 +7,7 @@ a kernel into the one that made its last operand, so that a matmul also does the
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tpusim.devices.common.walks import reachable
 from tpusim.devices.cost.graph import Graph
 from tpusim.devices.cost.layout import vector_rate
 from tpusim.devices.cost.node import MATMULS, REARRANGING, Node
@@ -185,13 +186,11 @@ class Fused:
         if node.opcode == "dynamic-update-slice":
             kernel.overwritable.add(node.inputs[0])
             kernel.reads[node.inputs[0]] = 0
-        pending = [node]
-        while pending:
-            if (each := pending.pop()) not in kernel.nodes:
-                kernel.nodes[each] = None
-                if each.opcode in _SHIFTING and 2 * each.size >= extent:
-                    kernel.overwritable.difference_update(self._expression(each).sources)
-                pending += [operand for operand in each.inputs if operand in self._expressions]
+        fusible, held = self._expressions, kernel.nodes
+        for each in reachable([node], lambda user: [x for x in user.inputs if x in fusible and x not in held]):
+            held[each] = None
+            if each.opcode in _SHIFTING and 2 * each.size >= extent:
+                kernel.overwritable.difference_update(self._expression(each).sources)
         self._add_results(kernel, node, sources)
 
     def _kernel_to_join(self, node: Node, sources: dict[Node, int], extent: int) -> Kernel | None:

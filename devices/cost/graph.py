@@ -1,20 +1,18 @@
 """A computation as a graph of arrays, with tuples, calls and dead code gone."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 from tpusim.devices.cost.layout import padded_bytes
 from tpusim.devices.cost.node import Node
 from tpusim.devices.cost.relayout import mark_relayouts, pin_layouts
 from tpusim.devices.cost.rewrites import rewrite
 from tpusim.devices.hardware.chips import Chip
+from tpusim.devices.hlo.inlining import STRUCTURE, inline
 from tpusim.devices.hlo.ir import COLLECTIVES, TRANSFERS, Computation, Instruction
 from tpusim.devices.hlo.loops import trip_count
-from tpusim.devices.hlo.types import ArrayType, TupleType, Type
+from tpusim.devices.hlo.types import ArrayType, Tree, Type, flatten, tree_of
 
-_Tree: TypeAlias = "Node | tuple[_Tree, ...] | None"
 _EFFECTS = COLLECTIVES | TRANSFERS
-_PASS_THROUGH = frozenset({"add-dependency", "copy", "domain"})
 
 
 class Graph:
@@ -29,7 +27,9 @@ class Graph:
         parameters = (computation.instructions[position] for position in computation.parameters)
         arguments = [self._add_arrays(each, "parameter", each.type, ()) for each in parameters]
         self.parameters = list(self.nodes)
-        self.results = list(_leaves(self._inline(computation, arguments)))
+        self.results: list[Node] = flatten(
+            inline(computation, arguments, self._add_operation, STRUCTURE - {"opt-barrier"})
+        )
         self._link_live_nodes()
         if rewrite(self.nodes, set(self.results)):
             self._link_live_nodes()
@@ -46,43 +46,20 @@ class Graph:
         self.nodes.append(node)
         return node
 
-    def _add_arrays(self, instruction: Instruction, opcode: str, type_: Type, inputs: Sequence[Node]) -> _Tree:
-        if isinstance(type_, TupleType):
-            return tuple(self._add_arrays(instruction, opcode, element, inputs) for element in type_.elements)
-        return self._add(instruction, opcode, type_, inputs) if isinstance(type_, ArrayType) else None
+    def _add_arrays(self, instruction: Instruction, opcode: str, type_: Type, inputs: Sequence[Node]) -> Tree[Node]:
+        return tree_of(type_, lambda each: self._add(instruction, opcode, each, inputs))
 
-    def _inline(self, computation: Computation, arguments: Sequence[_Tree]) -> _Tree:
-        trees: list[_Tree] = []
-        for position, instruction in enumerate(computation.instructions):
-            opcode, operands = instruction.opcode, [trees[operand] for operand in instruction.operands]
-            tree: _Tree
-            if opcode == "parameter":
-                tree = arguments[instruction.attrs["parameter_number"]]
-            elif opcode == "tuple":
-                tree = tuple(operands)
-            elif opcode == "get-tuple-element":
-                tree = operands[0][instruction.attrs["tuple_index"]] if isinstance(operands[0], tuple) else None
-            elif opcode in _PASS_THROUGH:
-                tree = operands[0]
-            elif opcode in ("call", "fusion"):
-                tree = self._inline(instruction.called[0], operands)
-            elif opcode in ("after-all", "recv", "send-done"):
-                tree = None
-            elif opcode == "opt-barrier":
-                barrier = self._add(instruction, opcode, None, list(_leaves(operands[0])))
-                tree = self._behind(barrier, operands[0])
-            elif opcode == "while":
-                tree = self._add_loop(instruction, operands[0], trip_count(computation, position))
-            else:
-                tree = self._add_operation(instruction, operands)
-            trees.append(tree)
-        return trees[computation.root]
-
-    def _add_operation(self, instruction: Instruction, operands: Sequence[_Tree]) -> _Tree:
+    def _add_operation(self, instruction: Instruction, operands: list[Tree[Node]], owner: Computation) -> Tree[Node]:
         opcode, type_ = instruction.opcode, instruction.type
+        if opcode == "opt-barrier":  # Nothing may read any of its arrays before all are ready.
+            barrier = self._add(instruction, opcode, None, flatten(operands[0]))
+            copies = (self._add(instruction, "copy", each.type, (each, barrier)) for each in barrier.inputs)
+            return _refill(operands[0], copies)
+        if opcode == "while":
+            return self._add_loop(instruction, operands[0], trip_count(owner, instruction))
         inputs = [each for each in operands if isinstance(each, Node)]
         if len(inputs) != len(operands):
-            inputs = list(_leaves(tuple(operands)))
+            inputs = flatten(tuple(operands))
         node = self._add(instruction, opcode, type_, inputs)
         if instruction.called or opcode in _EFFECTS:
             self._link_control(node)
@@ -93,7 +70,7 @@ class Graph:
         if opcode == "send":
             return None
         tree = self._add_arrays(instruction, "part", type_, (node,))
-        node.parts = list(_leaves(tree))
+        node.parts = flatten(tree)
         return tree
 
     def _link_control(self, node: Node) -> None:
@@ -106,15 +83,9 @@ class Graph:
         if node.opcode in _EFFECTS or any(each.effects for each in node.called):
             self.effects.append(node)
 
-    def _behind(self, barrier: Node, tree: _Tree) -> _Tree:
-        """The same arrays, which nothing may read before all that the barrier holds are ready."""
-        if isinstance(tree, tuple):
-            return tuple(self._behind(barrier, branch) for branch in tree)
-        return tree and self._add(barrier.instruction, "copy", tree.type, (tree, barrier))
-
-    def _add_loop(self, instruction: Instruction, state: _Tree, trips: int | None) -> _Tree:
+    def _add_loop(self, instruction: Instruction, state: Tree[Node], trips: int | None) -> Tree[Node]:
         """The loop gets a part for each array that it changes. The others come out as they went in."""
-        loop = self._add(instruction, "while", None, list(_leaves(state)))
+        loop = self._add(instruction, "while", None, flatten(state))
         loop.trips = trips
         self._link_control(loop)
         body, condition = loop.called
@@ -162,15 +133,7 @@ def _before_broadcast(node: Node) -> Node:
     return node
 
 
-def _leaves(tree: _Tree) -> Iterator[Node]:
-    if isinstance(tree, tuple):
-        for branch in tree:
-            yield from _leaves(branch)
-    elif tree is not None:
-        yield tree
-
-
-def _refill(tree: _Tree, nodes: Iterator[Node]) -> _Tree:
+def _refill(tree: Tree[Node], nodes: Iterator[Node]) -> Tree[Node]:
     if isinstance(tree, tuple):
         return tuple(_refill(branch, nodes) for branch in tree)
     return tree and next(nodes)

@@ -3,8 +3,10 @@
 import heapq
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 from tpusim.channels.faults import OutOfMemory
+from tpusim.devices.common.units import format_bytes
 from tpusim.devices.cost.fusion import Fused, Kernel
 from tpusim.devices.cost.graph import Graph
 from tpusim.devices.cost.layout import choose_layout, packed_bytes, padded_bytes
@@ -15,7 +17,9 @@ from tpusim.devices.hardware.chips import Chip
 from tpusim.devices.hlo.ir import Module
 from tpusim.devices.hlo.types import ArrayType
 
-__all__ = ["Buffer", "Memory", "check_fits", "format_bytes", "padded_bytes", "plan_memory", "program_memory"]
+__all__ = ["Buffer", "Memory", "check_fits", "padded_bytes", "plan_memory", "program_memory"]
+
+_format_hbm = partial(format_bytes, decimals=2)  # What is needed may be only just above what there is.
 
 _LISTED_BUFFERS = 8
 _NOTABLE_PADDING = 1.1
@@ -87,24 +91,19 @@ def check_fits(memory: Memory, resident_bytes: int, chip: Chip, where: str) -> N
         "other arrays on the core": resident_bytes,
     }
     details = [
-        "of which: " + ", ".join(f"{name} {format_bytes(size)}" for name, size in shares.items() if size),
+        "of which: " + ", ".join(f"{name} {_format_hbm(size)}" for name, size in shares.items() if size),
         "largest buffers at the peak:",
         *(f"  {_describe(buffer)}" for buffer in memory.largest),
     ]
     if needed - chip.hbm_bytes <= min(temporary_bytes, _USUAL_ERROR * memory.peak_bytes):
         details.append("This is close: the excess is within the estimate's error, so it may fit on a real TPU.")
     raise OutOfMemory(
-        f"Out of memory: {where} needs {format_bytes(needed)} of HBM, "
-        f"but a {chip.name} device has {format_bytes(chip.hbm_bytes)}.",
+        f"Out of memory: {where} needs {_format_hbm(needed)} of HBM, "
+        f"but a {chip.name} device has {_format_hbm(chip.hbm_bytes)}.",
         remedy="\n  or: ".join(_remedies(memory, resident_bytes, temporary_bytes, chip)),
         places=[where],
         details=details,
     )
-
-
-def format_bytes(nbytes: int) -> str:
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 5)
-    return f"{nbytes / 1024**power:.2f} {' KMGTP'[power]}iB" if power else f"{nbytes} B"
 
 
 def _result_homes(module: Module, parameters: list[Node], results: list[Node]) -> dict[int, int]:
@@ -139,7 +138,7 @@ def _is_badly_padded(buffer: Buffer) -> bool:
 
 
 def _describe(buffer: Buffer) -> str:
-    type_, size, unpadded = buffer.type, format_bytes(buffer.padded_bytes), format_bytes(buffer.unpadded_bytes)
+    type_, size, unpadded = buffer.type, _format_hbm(buffer.padded_bytes), _format_hbm(buffer.unpadded_bytes)
     if buffer.padded_bytes < buffer.unpadded_bytes:
         size += f", narrowed from {unpadded}"
     elif _is_badly_padded(buffer):
@@ -159,9 +158,9 @@ def _remedies(memory: Memory, resident_bytes: int, temporary_bytes: int, chip: C
     padding = sum((each.padded_bytes - each.unpadded_bytes) * each.count for each in badly_padded)
     remedies = []
     if padding > notable:
-        remedies.append(f"reshape the padded arrays so that one axis is a multiple of 128 ({format_bytes(padding)}).")
+        remedies.append(f"reshape the padded arrays so that one axis is a multiple of 128 ({_format_hbm(padding)}).")
     if memory.donatable_bytes > notable:
-        remedies.append(f"donate the arguments that results replace (up to {format_bytes(memory.donatable_bytes)}).")
+        remedies.append(f"donate the arguments that results replace (up to {_format_hbm(memory.donatable_bytes)}).")
     if resident_bytes > notable:
         remedies.append("delete the arrays that this core still holds but no longer needs.")
     if temporary_bytes > notable:

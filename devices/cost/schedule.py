@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Collection, Iterator, Mapping
 
+from tpusim.devices.common.walks import needs_first
 from tpusim.devices.cost.fusion import Fused, Kernel
 from tpusim.devices.cost.node import MATMULS, Node
 from tpusim.devices.hlo.ir import COLLECTIVES
@@ -51,17 +52,15 @@ def schedule(fused: Fused, sizes: Mapping[Node, int], kept: Collection[Node]) ->
 def program_order(fused: Fused) -> Iterator[Kernel]:
     """Kernels that only prepare an operand, such as a fill or a gather of weights, wait until it is needed."""
     placed: set[Kernel] = set()
-    needs, effects = fused.needs, set(fused.graph.effects)
+    effects = set(fused.graph.effects)
+
+    def missing(kernel: Kernel) -> list[Kernel]:
+        needs = [each for each in fused.needs[kernel] if each not in placed]
+        return needs if kernel is goal else sorted(needs, key=lambda each: -each.rank[0])  # The deepest first.
+
     for goal in fused.kernels:
         keeps_place = goal.lead.opcode in MATMULS or (goal.lead in effects and goal.lead.opcode not in COLLECTIVES)
-        if fused.followers[goal] and not keeps_place:
-            continue
-        stack = [(goal, iter(needs[goal]))]
-        while stack and goal not in placed:
-            kernel, needed = stack[-1]
-            if missing := next((each for each in needed if each not in placed), None):
-                deepest_first = sorted(needs[missing], key=lambda each: -each.rank[0])
-                stack.append((missing, iter(deepest_first)))
-            else:
+        if goal not in placed and (keeps_place or not fused.followers[goal]):
+            for kernel in needs_first([goal], missing):
                 placed.add(kernel)
-                yield stack.pop()[0]
+                yield kernel

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tpusim.devices.common.walks import reachable
 from tpusim.devices.executors.formulas import Formulas
 from tpusim.devices.executors.numpy.reduction import binary_opcode
 from tpusim.devices.executors.numpy.subnormals import flush
@@ -82,12 +83,8 @@ def _softmax_shifts(computation: Computation) -> list[Instruction]:
     for position, reduction in enumerate(instructions):
         if reduction.opcode != "reduce" or binary_opcode(reduction.called[0]) != "maximum":
             continue
-        carriers, ends, pending = set[int](), set[int](), [position]
-        while pending:
-            if (at := pending.pop()) not in carriers:
-                carriers.add(at)
-                pending += (user for user in users[at] if instructions[user].opcode in _CARRYING)
-                ends.update(user for user in users[at] if instructions[user].opcode not in _CARRYING)
+        carriers = set(reachable([position], lambda at: (x for x in users[at] if instructions[x].opcode in _CARRYING)))
+        ends = {user for at in carriers for user in users[at]} - carriers
         differences = [
             end
             for end in ends

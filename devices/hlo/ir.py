@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from tpusim.devices.common.walks import needs_first
 from tpusim.devices.hlo.types import Type
 
 COLLECTIVES = frozenset(
@@ -100,17 +101,7 @@ class Computation:
 
     def reachable(self) -> Iterator["Computation"]:
         """This computation and all that it calls, each once, callees first."""
-        seen: set[Computation] = set()
-
-        def visit(computation: Computation) -> Iterator[Computation]:
-            if computation not in seen:
-                seen.add(computation)
-                for instruction in computation.instructions:
-                    for called in instruction.called:
-                        yield from visit(called)
-                yield computation
-
-        return visit(self)
+        return needs_first([self], lambda each: [called for step in each.instructions for called in step.called])
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,9 +55,9 @@ _Term: TypeAlias = int | _Counter | _Tests | None
 _Parameters: TypeAlias = Callable[[int, Path], _Term]
 
 
-def trip_count(computation: Computation, position: int) -> int | None:
-    """How many times the body of the `while` at `position` runs, or None unless that is proven."""
-    return _Loop(computation, computation.instructions[position]).trips()
+def trip_count(computation: Computation, instruction: Instruction) -> int | None:
+    """How many times one of the computation's instructions runs its body. None unless it is a `while`, and proven."""
+    return _Loop(computation, instruction).trips() if instruction.opcode == "while" else None
 
 
 class _Loop:

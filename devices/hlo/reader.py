@@ -9,6 +9,8 @@ from google.protobuf.message import DecodeError
 
 from tpusim.channels.faults import CompileError, InputError
 from tpusim.channels.findings import Finding
+from tpusim.devices.common.user_frames import users_line
+from tpusim.devices.common.walks import Cycle, needs_first
 from tpusim.devices.hlo.custom_calls import ANNOTATIONS, CUSTOM_CALLS, remedy_for
 from tpusim.devices.hlo.groups import read_groups
 from tpusim.devices.hlo.ir import Computation, Instruction, Module, Origin
@@ -22,7 +24,6 @@ MAX_INLINED_INSTRUCTIONS = 20_000_000
 
 _SYNONYMS = {"async": "call", "domain": "copy", "fusion": "call"}
 _ASYNCHRONOUS = re.compile(r"(all-gather|all-reduce|async|collective-permute|copy)-(start|update|done)")
-_LIBRARY_FILE = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen ")
 
 
 def parse_module(data: bytes) -> Module:
@@ -50,25 +51,18 @@ def _by_id(protos: Iterable[Any]) -> dict[int, Any]:
 
 def _ordered(protos: Mapping[int, Any], roots: Iterable[int], needs: Callable[[Any], Iterable[int]]) -> list[Any]:
     """The roots and what they need, each after its needs, and otherwise in the order given."""
-    order = []
-    finished: dict[int, bool] = {}
-    stack: list[tuple[Any, Iterator[int]]] = [(None, iter(roots))]
-    while stack:
-        owner, pending = stack[-1]
-        needed = next(pending, None)
-        if needed is None:
-            stack.pop()
-            if owner is not None:
-                finished[owner.id] = True
-                order.append(owner)
-        elif needed not in protos:
-            raise InputError(f"'{owner.name if owner else 'the module'}' refers to id {needed}, which nothing has")
-        elif needed not in finished:
-            finished[needed] = False
-            stack.append((protos[needed], iter(needs(protos[needed]))))
-        elif not finished[needed]:
-            raise InputError(f"'{protos[needed].name}' depends on itself")
-    return order
+
+    def known(owner: str, ids: Iterable[int]) -> Iterator[int]:
+        for id_ in ids:
+            if id_ not in protos:
+                raise InputError(f"'{owner}' refers to id {id_}, which nothing has")
+            yield id_
+
+    order = needs_first(known("the module", roots), lambda id_: known(protos[id_].name, needs(protos[id_])))
+    try:
+        return [protos[id_] for id_ in order]
+    except Cycle as cycle:
+        raise InputError(f"'{protos[cycle.args[0]].name}' depends on itself") from None
 
 
 def _callees(computation: Any) -> list[int]:
@@ -235,14 +229,13 @@ class _ModuleReader:
     def _origin(self, metadata: Any) -> Origin:
         frame = metadata.stack_frame_id
         if frame not in self._sources:
-            self._sources[frame] = self._users_line(frame)
+            self._sources[frame] = users_line(self._stack(frame))
         own = f"{metadata.source_file}:{metadata.source_line}" if metadata.source_line else metadata.source_file
         return Origin(metadata.op_type, metadata.op_name, self._sources[frame] or own)
 
-    def _users_line(self, frame_id: int) -> str:
-        """The innermost frame outside installed packages, else the innermost. Ids count from 1."""
+    def _stack(self, frame_id: int) -> Iterator[tuple[str, int]]:
+        """Each file and line, innermost first. Ids count from 1."""
         index = self._proto.stack_frame_index
-        innermost = ""
         while 0 < frame_id <= len(index.stack_frames):
             frame = index.stack_frames[frame_id - 1]
             if not 0 < frame.file_location_id <= len(index.file_locations):
@@ -250,12 +243,8 @@ class _ModuleReader:
             location = index.file_locations[frame.file_location_id - 1]
             if not 0 < location.file_name_id <= len(index.file_names):
                 break
-            file = index.file_names[location.file_name_id - 1]
-            if not _LIBRARY_FILE.search(file):
-                return f"{file}:{location.line}"
-            innermost = innermost or f"{file}:{location.line}"
+            yield index.file_names[location.file_name_id - 1], location.line
             frame_id = frame.parent_frame_id if frame.parent_frame_id < frame_id else 0
-        return innermost
 
 
 def _start_of(done: Any, protos: Mapping[int, Any]) -> Any:

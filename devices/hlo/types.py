@@ -1,16 +1,19 @@
 """The types of HLO values, and the values themselves."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
-# A token is None. Arrays are shared between cores and steps, so nobody writes to one that they did not allocate.
-Value: TypeAlias = "Array | tuple[Value, ...] | None"
+Leaf = TypeVar("Leaf")
+# The form of a value, with a leaf for each array. A token is None.
+Tree: TypeAlias = Leaf | tuple["Tree[Leaf]", ...] | None
+# Arrays are shared between cores and steps, so nobody writes to one that they did not allocate.
+Value: TypeAlias = Tree[Array]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,15 +69,19 @@ def array_types(type_: Type) -> Iterator[ArrayType]:
             yield from array_types(element)
 
 
-def flatten(value: Value) -> list[Array]:
-    """The arrays in a value, in the order of `array_types`."""
-    if isinstance(value, tuple):
-        return [array for element in value for array in flatten(element)]
-    return [] if value is None else [value]
+def flatten(tree: Tree[Leaf]) -> list[Leaf]:
+    """The leaves, in the order of `array_types`."""
+    if isinstance(tree, tuple):
+        return [leaf for branch in tree for leaf in flatten(branch)]
+    return [] if tree is None else [tree]
+
+
+def tree_of(type_: Type, make: Callable[[ArrayType], Leaf]) -> Tree[Leaf]:
+    if isinstance(type_, TupleType):
+        return tuple([tree_of(element, make) for element in type_.elements])
+    return make(type_) if isinstance(type_, ArrayType) else None
 
 
 def unflatten(type_: Type, arrays: Iterator[Array]) -> Value:
     """The inverse of `flatten`. It takes from `arrays` as many as the type holds."""
-    if isinstance(type_, TupleType):
-        return tuple(unflatten(element, arrays) for element in type_.elements)
-    return next(arrays) if isinstance(type_, ArrayType) else None
+    return tree_of(type_, lambda _: next(arrays))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from tpusim.channels.findings import Finding
 from tpusim.channels.keys import INFEED, OUTFEED
+from tpusim.devices.common.units import format_bytes
 from tpusim.devices.cost.time_by_place import Kind, Spent
-from tpusim.report.text import counted, format_bytes, format_seconds
+from tpusim.report.text import counted, format_seconds
 
 _FINDINGS_MAX = 3
 _SHARE_MIN = 0.2

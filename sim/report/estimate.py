@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tpusim.devices.common.units import format_bytes
 from tpusim.report.report import Report
-from tpusim.report.text import counted, format_bytes, format_seconds, page, sections, table
+from tpusim.report.text import counted, format_seconds, page, sections, table
 
 _PLACES_MAX = 5
 _BUFFERS_MAX = 3

@@ -6,9 +6,9 @@ size 1, elementwise kernels broadcast it themselves, and only another kind of ke
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -22,37 +22,27 @@ from tpusim.devices.executors.numpy.subnormals import flushed, needs_flushing
 from tpusim.devices.executors.numpy.table import find_maker
 from tpusim.devices.executors.numpy.watch import Watch, watched
 from tpusim.devices.hlo.elements import bit_width
+from tpusim.devices.hlo.inlining import IDENTITIES, inline
 from tpusim.devices.hlo.ir import Computation, Instruction
-from tpusim.devices.hlo.types import Array, ArrayType, TupleType, Type, array_types, flatten
+from tpusim.devices.hlo.types import Array, ArrayType, Tree, Type, array_types, flatten, tree_of
 
 _LEAST_REORDERED = 2**15  # Elements.
-_IDENTITIES = frozenset({"add-dependency", "copy", "domain", "opt-barrier"})
 _LIFTABLE = frozenset(ELEMENTWISE).union(
-    _IDENTITIES,
+    IDENTITIES,
     ("bitcast-convert", "broadcast", "call", "constant", "get-tuple-element", "parameter", "reshape", "tuple"),
 )
 
 
-class _Leaf(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)  # A frozen one is slower to make.
+class _Leaf:
     """An array of this type, whose slot may still need broadcasting."""
 
     slot: int
     type: ArrayType
 
 
-_Node: TypeAlias = "_Leaf | list[_Node] | None"
-
-
-def _leaves(node: _Node) -> list[_Leaf]:
-    if isinstance(node, list):
-        return [leaf for element in node for leaf in _leaves(element)]
-    return [] if node is None else [node]
-
-
-def _tree(type_: Type, slots: Iterator[int]) -> _Node:
-    if isinstance(type_, TupleType):
-        return [_tree(element, slots) for element in type_.elements]
-    return _Leaf(next(slots), type_) if isinstance(type_, ArrayType) else None
+def _tree(type_: Type, slots: Iterator[int]) -> Tree[_Leaf]:
+    return tree_of(type_, lambda each: _Leaf(next(slots), each))
 
 
 def plan(computation: Computation, watch: Watch | None = None, *, loops: bool = False) -> CallList:
@@ -60,8 +50,8 @@ def plan(computation: Computation, watch: Watch | None = None, *, loops: bool = 
     types = computation.parameter_types
     planner = _Planner([each for type_ in types for each in array_types(type_)], watch)
     slots = itertools.count()
-    result = planner.inline(computation, [_tree(type_, slots) for type_ in types])
-    return planner.assembler.finish([planner.whole(leaf) for leaf in _leaves(result)], loops=loops)
+    result = inline(computation, [_tree(type_, slots) for type_ in types], planner.add)
+    return planner.assembler.finish([planner.whole(leaf) for leaf in flatten(result)], loops=loops)
 
 
 def lift(computation: Computation) -> Lifted:
@@ -92,15 +82,6 @@ class _Planner:
         self._expanded: dict[_Leaf, int] = {}
         self._row_major: dict[int, int] = {}  # Copies of transposed views. One that nothing uses is never made.
 
-    def inline(self, computation: Computation, arguments: Sequence[_Node]) -> _Node:
-        nodes: list[_Node] = []
-        for instruction in computation.instructions:
-            if instruction.opcode == "parameter":
-                nodes.append(arguments[instruction.attrs["parameter_number"]])
-            else:
-                nodes.append(self._add(instruction, [nodes[operand] for operand in instruction.operands]))
-        return nodes[computation.root]
-
     def whole(self, leaf: _Leaf) -> int:
         """The slot of the array at its full shape."""
         shape = leaf.type.shape
@@ -116,22 +97,14 @@ class _Planner:
         assert held is not None
         return held.shape
 
-    def _add(self, instruction: Instruction, operands: list[Any]) -> _Node:
+    def add(self, instruction: Instruction, operands: list[Tree[_Leaf]], owner: Computation) -> Tree[_Leaf]:
         opcode, type_ = instruction.opcode, instruction.type
-        if opcode == "tuple":
-            return operands
-        if opcode == "get-tuple-element":
-            return operands[0][instruction.attrs["tuple_index"]]  # type: ignore[no-any-return]
-        if opcode == "after-all":
-            return None
         if opcode == "constant":
             literals = (np.asarray(literal, order="C") for literal in flatten(instruction.attrs["literal"]))
             return _tree(type_, map(self.assembler.constant, literals))
-        if opcode in ("call", "fusion"):
-            return self.inline(instruction.called[0], operands)
-        leaves = _leaves(operands)
-        if opcode in _IDENTITIES or (opcode in ("convert", "reshape") and leaves[0].type == type_):
-            return operands[0]  # type: ignore[no-any-return]
+        leaves: list[_Leaf] = flatten(tuple(operands))
+        if opcode in ("convert", "reshape") and leaves[0].type == type_:
+            return leaves[0]
         op = Op(instruction, tuple(leaf.type for leaf in leaves), lift)
         if opcode == "while":
             return self._control(self._loop(instruction), leaves, type_)
@@ -143,7 +116,7 @@ class _Planner:
             return self._broadcast(op, leaves[0])
         if (passed := passed_operand(op, [self.assembler.constants.get(leaf.slot) for leaf in leaves])) is not None:
             leaf = leaves[passed]
-            return leaf if leaf.type == type_ else self._add(replace(instruction, opcode="reshape"), [leaf])
+            return leaf if leaf.type == type_ else self.add(replace(instruction, opcode="reshape"), [leaf], owner)
         if opcode in ELEMENTWISE:
             return self._elementwise(op, leaves)
         if opcode == "bitcast-convert" and bit_width(leaves[0].type.dtype) == bit_width(op.result.dtype):
@@ -166,7 +139,7 @@ class _Planner:
         slots = [self._row_major.get(leaf.slot, leaf.slot) for leaf in leaves]
         return _Leaf(self._call(make(op), op, slots, ArrayType(op.result.dtype, shape), memory), op.result)
 
-    def _kernel(self, op: Op, leaves: Sequence[_Leaf]) -> _Node:
+    def _kernel(self, op: Op, leaves: Sequence[_Leaf]) -> Tree[_Leaf]:
         make, memory = find_maker(op.instruction)
         slots, type_ = [self.whole(leaf) for leaf in leaves], op.instruction.type
         if op.instruction.opcode in ("dynamic-update-slice", "scatter"):
@@ -183,7 +156,7 @@ class _Planner:
             self._row_major[view] = self.assembler.call(copy_in_strips, [view], op.result, Memory.NEW)
         return _Leaf(view, op.result)
 
-    def _unpack(self, slot: int, type_: Type) -> _Node:
+    def _unpack(self, slot: int, type_: Type) -> Tree[_Leaf]:
         parts = enumerate(array_types(type_))
         return _tree(type_, (self.assembler.call(itemgetter(i), [slot], each, Memory.SHARED) for i, each in parts))
 
@@ -208,7 +181,7 @@ class _Planner:
         slot = self.assembler.call(lambda x: x.transpose(order).reshape(shape), [leaf.slot], type_, Memory.SAME)
         return _Leaf(slot, op.result)
 
-    def _control(self, kernel: Kernel, leaves: Sequence[_Leaf], type_: Type) -> _Node:
+    def _control(self, kernel: Kernel, leaves: Sequence[_Leaf], type_: Type) -> Tree[_Leaf]:
         slots = [self.whole(leaf) for leaf in leaves]
         return self._unpack(self.assembler.call(kernel, slots, None, Memory.SHARED), type_)
 

@@ -25,11 +25,11 @@ from jaxlib import _hlo, _xla
 from jaxlib.mlir import ir
 
 from tpusim.channels.faults import CompileError, InputError
+from tpusim.devices.common.user_frames import is_users
 from tpusim.devices.hlo.ir import Origin
 from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.frontends.jax.recompilations import Call, static_arguments
 from tpusim.frontends.jax.residence import Residence, Residents, aligned_copy
-from tpusim.support.user_frames import is_users
 
 if TYPE_CHECKING:
     from tpusim.frontends.jax.backend import Backend

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from tpusim.devices.common.user_frames import is_users
 from tpusim.devices.machine.ledger import Ledger
 from tpusim.support.recompilation import Signature, recompilation
-from tpusim.support.user_frames import is_users
 
 _NOT_CALLERS = (str(Path(jax.__file__).parent) + os.sep, str(Path(__file__).parent) + os.sep)
 _TEXT_MAX = 80

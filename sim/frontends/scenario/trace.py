@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tpusim.channels.faults import CompileError, InputError
+from tpusim.devices.common.user_frames import users_line
 from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.frontends.scenario.link import link_to
 from tpusim.frontends.scenario.structure import Structure
@@ -30,18 +32,11 @@ EFFECTS = ""
 _CURRENT: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
-_BETWEEN = (f"{__package__}.", "numpy.", "contextlib.", "ray.")  # Ray wraps `print` once it has started.
-
-
 def user_line() -> str:
-    """The `file:line` of the innermost frame that is neither this package's nor a library's between it and the user."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if not f"{frame.f_globals.get('__name__')}.".startswith(_BETWEEN):
-            file = os.fsencode(frame.f_code.co_filename).decode(errors="replace")  # Modules hold only UTF-8.
-            return f"{file}:{frame.f_lineno}"
-        frame = frame.f_back
-    return ""
+    """The `file:line` that the user's code has reached."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    line = users_line((frame.f_code.co_filename, number) for frame, number in stack)
+    return os.fsencode(line).decode(errors="replace")  # Modules hold only UTF-8.
 
 
 def mistake(problem: str, remedy: str = "") -> CompileError:

@@ -15,6 +15,7 @@ import numpy as np
 
 from tpusim.channels.faults import Fault, InputError, RuntimeFault, Unverified
 from tpusim.channels.findings import Finding
+from tpusim.devices.common.user_frames import user_frames
 from tpusim.frontends.frameworks import FRAMEWORKS, attaching_frameworks
 from tpusim.frontends.scripts.threads import catching_thread_errors, catching_unread_faults, wait_for_threads
 from tpusim.frontends.scripts.uses import ScriptUses
@@ -25,7 +26,6 @@ from tpusim.runtime.interrupts import Terminated, has_reader_left, reporting
 from tpusim.runtime.script_run import ScriptRun
 from tpusim.runtime.session import Session
 from tpusim.support.settings import Settings
-from tpusim.support.user_frames import user_frames
 
 _NOTHING_SIMULATED = Finding(
     "nothing_simulated",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tpusim.devices.common.user_frames import is_users
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Function, FunctionRef, Graph, Node, Ref
 from tpusim.tf.graph.ops import make_node
@@ -17,7 +18,7 @@ from tpusim.tf.graph.renaming import rename_functions
 from tpusim.tf.lowering.from_tensorflow.shapes import shape_of
 from tpusim.tf.passes.clustering.placing import CHOSEN_DEVICE
 from tpusim.tf.passes.edit import Names
-from tpusim.tf.private import Traced, is_users_file
+from tpusim.tf.private import Traced
 
 # TensorFlow numbers functions and captured tensors from a counter that every eager tensor advances.
 _FUNCTION_NUMBER = re.compile(r"^__inference_|_\d+(?=(_grad|_rewritten|_\d+)*$)")
@@ -147,7 +148,7 @@ def _without_serving_ops(node: Node) -> Node:
 
 def _sources(info: Any) -> Mapping[str, str]:
     """The innermost `file:line` of the user's own, by node."""
-    own_files = list(map(is_users_file, info.files))
+    own_files = list(map(is_users, info.files))
 
     @cache
     def line(frame_id: int) -> str:

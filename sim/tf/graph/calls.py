@@ -1,6 +1,6 @@
 """Which functions a node runs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tpusim.tf.graph.ir import Function, FunctionRef, Graph, Node
 from tpusim.tf.graph.ops import is_stateful
@@ -36,20 +36,27 @@ def called_functions(node: Node, graph: Graph) -> tuple[Function, ...]:
     return tuple(graph.functions[name] for name in names if name in graph.functions)
 
 
-def reachable_functions(nodes: Iterable[Node], graph: Graph) -> tuple[Function, ...]:
-    """The functions that these nodes run, at any depth, each once."""
+def reachable_functions(
+    nodes: Iterable[Node], graph: Graph, callees: Callable[[Node, Graph], Iterable[Function]] = called_functions
+) -> tuple[Function, ...]:
+    """The functions that these nodes run, at any depth, each once. The keys of cached programs depend on the order."""
     found: dict[str, Function] = {}
     pending = list(nodes)
     while pending:
-        for function in called_functions(pending.pop(), graph):
+        for function in callees(pending.pop(), graph):
             if function.name not in found:
                 found[function.name] = function
                 pending.extend(function.nodes)
     return tuple(found.values())
 
 
+def nodes_within(nodes: Iterable[Node], graph: Graph) -> list[Node]:
+    """The nodes of the functions that these run, at any depth."""
+    return [inner for function in reachable_functions(nodes, graph) for inner in function.nodes]
+
+
 def has_state(node: Node, graph: Graph) -> bool:
     """Whether the node is stateful. A call, branch or loop is judged by what it runs, whatever its op is called."""
-    nodes = [node, *(inner for function in reachable_functions([node], graph) for inner in function.nodes)]
+    nodes = [node, *nodes_within([node], graph)]
     neutral = CALL_OPS | IF_OPS | CASE_OPS | WHILE_OPS | {"_Arg"}
     return any(is_stateful(each.op) and each.op not in neutral for each in nodes)

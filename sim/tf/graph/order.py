@@ -1,9 +1,10 @@
-"""Topological order and reachability, without recursion."""
+"""The order of a graph's nodes, and what leads to what."""
 
 from collections.abc import Iterable, Mapping
 
 from tpusim.channels.faults import InputError
-from tpusim.tf.graph.ir import Node
+from tpusim.devices.common.walks import Cycle, needs_first, reachable
+from tpusim.tf.graph.ir import Body, Node
 
 
 class CycleError(InputError):
@@ -17,34 +18,37 @@ class CycleError(InputError):
 
 def sort_nodes(nodes: Iterable[Node]) -> tuple[Node, ...]:
     """The given order, except that what a node needs is pulled in front of it. Absent predecessors are ignored."""
-    waiting = {node.name: node for node in nodes}
-    ordered: list[Node] = []
-    for root in list(waiting.values()):
-        if root.name not in waiting:
-            continue
-        path = {root.name: iter(root.predecessors)}
-        while path:
-            name = next(reversed(path))
-            needed = next((each for each in path[name] if each in waiting), None)
-            if needed is None:
-                path.popitem()
-                ordered.append(waiting.pop(name))
-            elif needed in path:
-                names = list(path)
-                raise CycleError(names[names.index(needed) :][::-1])
-            else:
-                path[needed] = iter(waiting[needed].predecessors)
-    return tuple(ordered)
+    by_name = {node.name: node for node in nodes}
+    order = needs_first(by_name, lambda name: filter(by_name.__contains__, by_name[name].predecessors))
+    try:
+        return tuple(by_name[name] for name in order)
+    except Cycle as cycle:
+        raise CycleError(list(cycle.args[::-1])) from None
 
 
 def ancestors(by_name: Mapping[str, Node], roots: Iterable[str], *, control: bool = True) -> set[str]:
     """The roots and all that they depend on, among `by_name`."""
-    found: set[str] = set()
-    pending = list(roots)
-    while pending:
-        name = pending.pop()
-        if name not in found and name in by_name:
-            found.add(name)
-            node = by_name[name]
-            pending.extend(node.predecessors if control else (ref.node for ref in node.inputs))
+
+    def sources(name: str) -> Iterable[str]:
+        node = by_name[name]
+        return filter(by_name.__contains__, node.predecessors if control else (ref.node for ref in node.inputs))
+
+    return set(reachable(filter(by_name.__contains__, roots), sources))
+
+
+def descendants(nodes: Iterable[Node], roots: Iterable[str]) -> set[str]:
+    """The roots and all that depend on them, among nodes in topological order."""
+    found = set(roots)
+    for node in nodes:
+        if not found.isdisjoint(node.predecessors):
+            found.add(node.name)
+    return found
+
+
+def users(body: Body) -> dict[str, list[Node]]:
+    """For each node, one entry for each edge that leaves it, data or control."""
+    found: dict[str, list[Node]] = {node.name: [] for node in body.nodes}
+    for node in body.nodes:
+        for name in node.predecessors:
+            found[name].append(node)
     return found

@@ -1,11 +1,9 @@
 """The user's source lines, to and from a GraphDef's `debug_info`."""
 
-import re
 from typing import Any
 
+from tpusim.devices.common.user_frames import users_line
 from tpusim.tf.graph.ir import Graph
-
-LIBRARY_FILE = re.compile(r"(site|dist)-packages[/\\]|tensorflow[/\\]python[/\\]|__autograph_generated_file|^<frozen")
 
 
 def read_sources(info: Any) -> dict[tuple[str, str], str]:
@@ -16,14 +14,10 @@ def read_sources(info: Any) -> dict[tuple[str, str], str]:
         if trace is None:
             continue
         frames = [*trace.file_line_cols, *(info.frames_by_id[each] for each in trace.frame_id)]
-        lines = [
-            f"{info.files[f.file_index]}:{f.line}" for f in frames if 0 <= f.file_index < len(info.files) and f.line
-        ]
-        if lines:
+        known = (f for f in reversed(frames) if 0 <= f.file_index < len(info.files) and f.line)
+        if line := users_line((info.files[f.file_index], f.line) for f in known):
             node, _, function = key.partition("@")
-            sources[function, node] = next(
-                (line for line in reversed(lines) if not LIBRARY_FILE.search(line)), lines[-1]
-            )
+            sources[function, node] = line
     return sources
 
 

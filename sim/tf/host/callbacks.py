@@ -9,9 +9,9 @@ import numpy as np
 
 from tpusim.channels.faults import ChannelError, Fault, RuntimeFault
 from tpusim.channels.messages import Expected
+from tpusim.devices.common.user_frames import user_frames
 from tpusim.devices.hlo.casting import DoesNotFit, cast_faithfully
 from tpusim.devices.hlo.types import Array, ArrayType
-from tpusim.support.user_frames import user_frames
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Node
 

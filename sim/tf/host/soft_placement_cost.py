@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from tpusim.channels.findings import Finding
 from tpusim.channels.keys import transfer_key
+from tpusim.devices.common.units import format_bytes
 from tpusim.devices.cost.network import host_transfer_seconds
 from tpusim.devices.hardware.chips import Chip
 from tpusim.devices.hlo.ir import RENDEZVOUS_KEY
 from tpusim.devices.hlo.types import array_types
-from tpusim.report.text import format_bytes, format_seconds
+from tpusim.report.text import format_seconds
 from tpusim.tf.graph.ir import Graph
 from tpusim.tf.graph.vocabulary import HOST_TRANSFERS
 from tpusim.tf.host.ahead_of_time import Survey

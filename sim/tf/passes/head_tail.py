@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from tpusim.tf.graph.calls import has_state, reachable_functions
+from tpusim.tf.graph.calls import has_state, nodes_within
 from tpusim.tf.graph.ir import Function, Graph, Node, Ref
 from tpusim.tf.graph.ops import make_node
+from tpusim.tf.graph.order import users
 from tpusim.tf.graph.vocabulary import HEAD, PRIVATE, SHAPES, TAIL, on_host
 from tpusim.tf.passes.clusters import Binding, Cluster, Kind, Site, map_clusters
 from tpusim.tf.passes.edit import (
@@ -27,16 +28,8 @@ def extract_head_and_tail(graph: Graph) -> Graph:
 
 
 def _has_host_effect(node: Node, graph: Graph) -> bool:
-    nodes = [node, *(inner for function in reachable_functions([node], graph) for inner in function.nodes)]
+    nodes = [node, *nodes_within([node], graph)]
     return any(on_host(each) and has_state(each, graph) for each in nodes)
-
-
-def _users(function: Function) -> dict[str, list[Node]]:
-    users: dict[str, list[Node]] = {node.name: [] for node in function.nodes}
-    for node in function.nodes:
-        for name in node.predecessors:
-            users[name].append(node)
-    return users
 
 
 def _find_head(function: Function, graph: Graph) -> list[Node]:
@@ -54,9 +47,9 @@ def _find_head(function: Function, graph: Graph) -> list[Node]:
             effect_stays |= has_effect
     # A constant that only the remaining host nodes use stays with them, to spare it a trip through the core.
     head: dict[str, Node] = {}
-    users = _users(function)
+    readers = users(function)
     for node in reversed(function.nodes):
-        is_wanted = node.name in varying or any(user.name in head or not on_host(user) for user in users[node.name])
+        is_wanted = node.name in varying or any(user.name in head or not on_host(user) for user in readers[node.name])
         if on_host(node) and node.name in early and is_wanted:
             head[node.name] = node
     return list(reversed(head.values()))
@@ -65,11 +58,15 @@ def _find_head(function: Function, graph: Graph) -> list[Node]:
 def _find_tail(function: Function, graph: Graph) -> list[Node]:
     """Host nodes that only results and each other need."""
     tail: dict[str, Node] = {}
-    users = _users(function)
+    readers = users(function)
     effect_stays = False
     for node in reversed(function.nodes):
         has_effect = _has_host_effect(node, graph)
-        if on_host(node) and all(user.name in tail for user in users[node.name]) and not (has_effect and effect_stays):
+        if (
+            on_host(node)
+            and all(user.name in tail for user in readers[node.name])
+            and not (has_effect and effect_stays)
+        ):
             tail[node.name] = node
         else:
             effect_stays |= has_effect

@@ -6,7 +6,7 @@ from itertools import count
 
 from tpusim.channels.faults import CompileError
 from tpusim.channels.findings import Finding
-from tpusim.tf.graph.calls import WHILE_OPS, reachable_functions
+from tpusim.tf.graph.calls import WHILE_OPS, nodes_within
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Function, Graph, Node, Ref, Shape
 from tpusim.tf.graph.ops import compiles_for_tpu
@@ -129,7 +129,7 @@ class _Marking:
         return [replace(function, nodes=tuple(each)) for function, each in nodes.items()]
 
     def _with_inner_nodes(self, node: Node) -> list[Node]:
-        return [node, *(inner for function in reachable_functions([node], self._graph) for inner in function.nodes)]
+        return [node, *nodes_within([node], self._graph)]
 
     def _why_not_on_a_core(self, place: Place) -> str | None:
         node = place.node

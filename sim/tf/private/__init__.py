@@ -10,10 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import tensorflow as tf
 
 from tpusim.channels.faults import InputError
+from tpusim.devices.common.user_frames import is_users
 from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.support.patching import wrapping
-from tpusim.support.user_frames import is_users
-from tpusim.tf.graph.sources import LIBRARY_FILE
 
 TESTED_VERSIONS = ("2.22",)
 if ".".join(tf.__version__.split(".")[:2]) not in TESTED_VERSIONS:
@@ -167,12 +166,8 @@ def load_saved_model(folder: Path) -> Any:
 
 def calling_line() -> str:
     """The innermost `file:line` of the user's own on the stack, seen through AutoGraph's rewriting."""
-    frames = (frame for frame in reversed(list(tf_stack.extract_stack())) if is_users_file(frame.filename))
+    frames = (frame for frame in reversed(list(tf_stack.extract_stack())) if is_users(frame.filename))
     return next((f"{frame.filename}:{frame.lineno}" for frame in frames), "")
-
-
-def is_users_file(filename: str) -> bool:
-    return is_users(filename) and not LIBRARY_FILE.search(filename)
 
 
 class Traced(NamedTuple):

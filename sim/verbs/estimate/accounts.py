@@ -7,8 +7,9 @@ from dataclasses import fields, replace
 from tpusim.channels.faults import Fault
 from tpusim.channels.findings import Finding
 from tpusim.channels.keys import Direction, tensor_key, transfer_key
+from tpusim.devices.common.units import format_bytes
 from tpusim.devices.compiler.planner import channel_key
-from tpusim.devices.cost.memory import check_fits, format_bytes
+from tpusim.devices.cost.memory import check_fits
 from tpusim.devices.cost.time_by_place import Kind, Spent, combined
 from tpusim.devices.hardware.chips import Chip
 from tpusim.report.advice import advise
@@ -107,7 +108,7 @@ def _listing(kind: str, what: str, places: Iterable[str], fix: str) -> Iterator[
 
 def _recomputation(launches: Launches) -> Iterator[Finding]:
     tight = (
-        f"{priced.place}, which would otherwise need {format_bytes(memory.peak_bytes + memory.recomputed_bytes)}"
+        f"{priced.place}, which would otherwise need {format_bytes(memory.peak_bytes + memory.recomputed_bytes, 2)}"
         for priced in launches
         for memory in (part.memory for part in priced.parts)
         if memory.recomputed_bytes and memory.peak_bytes <= priced.chip.hbm_bytes

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tpusim.channels.waits import Edge
-from tpusim.report.text import format_bytes, format_seconds
+from tpusim.devices.common.units import format_bytes
+from tpusim.report.text import format_seconds
 from tpusim.support.markup import escaped, shortened
 
 EDGES_MAX = 12

@@ -6,10 +6,11 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 
+from tpusim.devices.common.units import format_bytes
 from tpusim.devices.cost.time_by_place import Kind, Spent
 from tpusim.report.estimate import Estimate, compared
 from tpusim.report.report import Report
-from tpusim.report.text import counted, format_bytes, format_seconds
+from tpusim.report.text import counted, format_seconds
 from tpusim.support.markup import escaped
 from tpusim.verbs.pictures.charts import EDGES_MAX, memory_chart, wait_chart
 from tpusim.verbs.pictures.layout import NAMES, Layout, lay_out

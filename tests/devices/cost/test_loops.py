@@ -15,7 +15,7 @@ DIRECTIONS = ["LT", "LE", "GT", "GE", "EQ", "NE"]
 
 def trips(module):
     entry = module.entry
-    return [trip_count(entry, at) for at, each in enumerate(entry.instructions) if each.opcode == "while"]
+    return [trip_count(entry, each) for each in entry.instructions if each.opcode == "while"]
 
 
 def counting(condition, body, *initial, dtype=np.int32):
@@ -78,7 +78,7 @@ def test_a_body_behind_a_call_and_a_copy_is_seen_through():
         Instruction("copy", "copy", state, (1,)),
     )
     wrapped = replace(entry.instructions[at], called=(Computation("wrapper", steps, 2), condition))
-    assert trip_count(Computation("main", (*entry.instructions[:at], wrapped), at), at) == 4
+    assert trip_count(Computation("main", (*entry.instructions[:at], wrapped), at), wrapped) == 4
 
 
 def test_jax_loops():

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tpusim.channels.faults import CompileError
 from tpusim.devices.builder.ops import Builder, BuildError, Op
-from tpusim.devices.hlo.ir import Computation
+from tpusim.devices.hlo.inlining import inline
+from tpusim.devices.hlo.ir import Computation, Instruction
 from tpusim.devices.hlo.reader import parse_module
 from tpusim.devices.hlo.rewrite import rewrite
 from tpusim.devices.hlo.types import ArrayType
@@ -92,21 +93,17 @@ def splice(builder: Builder, computation: Computation, arguments: Sequence[Op]) 
     def own(called: Computation) -> Computation:
         return rewrite(called, lambda emitter, instruction: emitter.add(replace(instruction, origin=builder.origin)))
 
-    values: list[Op] = []
-    for instruction in computation.instructions:
+    def add(instruction: Instruction, operands: list[Op], _: Computation) -> Op:
         opcode, attrs = instruction.opcode, instruction.attrs
-        operands = [values[position] for position in instruction.operands]
-        if opcode == "parameter":
-            value = arguments[attrs["parameter_number"]]
-        elif opcode == "constant" and isinstance(instruction.type, ArrayType):
-            value = builder.constant(attrs["literal"])
-        elif opcode == "call":
-            value = splice(builder, instruction.called[0], operands)
-        elif opcode == "get-tuple-element" and operands[0].opcode == "tuple":
-            value = operands[0].operands[attrs["tuple_index"]]
-        elif opcode in ("copy", "opt-barrier") or (opcode == "reshape" and operands[0].type == instruction.type):
-            value = operands[0]
-        else:
-            value = builder.append(opcode, instruction.type, operands, attrs, list(map(own, instruction.called)))
-        values.append(value)
-    return values[computation.root]
+        if opcode == "constant" and isinstance(instruction.type, ArrayType):
+            return builder.constant(attrs["literal"])
+        if opcode == "get-tuple-element" and operands[0].opcode == "tuple":
+            element: Op = operands[0].operands[attrs["tuple_index"]]
+            return element
+        if opcode == "reshape" and operands[0].type == instruction.type:
+            return operands[0]
+        return builder.append(opcode, instruction.type, operands, attrs, list(map(own, instruction.called)))
+
+    # Tuples and tokens stay instructions, since loops and branches take them.
+    root: Op = inline(computation, arguments, add, frozenset({"copy", "opt-barrier"}))
+    return root

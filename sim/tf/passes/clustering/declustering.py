@@ -6,7 +6,8 @@ from dataclasses import replace
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Body, Graph, Node, Ref
 from tpusim.tf.graph.ops import constant_inputs
-from tpusim.tf.passes.clustering.vocabulary import CLUSTER, SHAPE_CONSUMERS, map_host_bodies, must_be_constant, users
+from tpusim.tf.graph.order import users
+from tpusim.tf.passes.clustering.vocabulary import CLUSTER, SHAPE_CONSUMERS, map_host_bodies, must_be_constant
 from tpusim.tf.passes.edit import Library, Names, without_attrs
 
 # TensorFlow's kernels for these keep their results in host memory.

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from tpusim.tf.graph.calls import IF_OPS, WHILE_OPS, called_functions
 from tpusim.tf.graph.ir import Body, Function, Graph, Node
+from tpusim.tf.graph.order import users
 from tpusim.tf.graph.renaming import rename_callees
 from tpusim.tf.graph.vocabulary import can_transfer
 from tpusim.tf.passes.clustering.candidates import READS, Candidates
@@ -22,7 +23,6 @@ from tpusim.tf.passes.clustering.vocabulary import (
     USER_SCOPE,
     flag,
     host_callees,
-    users,
 )
 from tpusim.tf.passes.edit import Library, prune, with_attrs
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tpusim.channels.findings import Finding
 from tpusim.devices.hardware.slices import Slice
+from tpusim.tf.graph.calls import reachable_functions
 from tpusim.tf.graph.ir import Graph, Node, Ref
 from tpusim.tf.graph.ops import make_node
 from tpusim.tf.passes.clustering.building import build_xla_ops
@@ -21,7 +22,7 @@ from tpusim.tf.passes.clustering.vocabulary import (
     COMPILE,
     COMPILED_KERNEL,
     flag,
-    host_functions,
+    host_callees,
 )
 from tpusim.tf.passes.edit import Names, Rewiring, drop_unused_functions
 from tpusim.tf.passes.pipeline import run_pass, run_rare_pass
@@ -83,7 +84,8 @@ def cluster_step(
 
 
 def _host_nodes(step: Step) -> list[Node]:
-    return [*step.nodes, *(node for function in host_functions(step.nodes, step.graph) for node in function.nodes)]
+    functions = reachable_functions(step.nodes, step.graph, host_callees)
+    return [*step.nodes, *(node for function in functions for node in function.nodes)]
 
 
 def _as_step(graph: Graph, feeds: Sequence[str], fetches: Sequence[str]) -> Step:

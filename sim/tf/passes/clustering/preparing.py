@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from tpusim.tf.graph.ir import Body, Graph, Node, Ref
-from tpusim.tf.passes.clustering.vocabulary import INTERNAL_SCOPE, map_host_bodies, users
+from tpusim.tf.graph.order import users
+from tpusim.tf.passes.clustering.vocabulary import INTERNAL_SCOPE, map_host_bodies
 from tpusim.tf.passes.edit import Library, Names, with_attrs
 
 _CLONED_ELEMENTS_MAX = 15

@@ -1,9 +1,9 @@
 """The attributes by which TensorFlow says what is compiled, and questions that several passes ask of a body."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
-from tpusim.tf.graph.calls import called_functions, callee
+from tpusim.tf.graph.calls import called_functions, callee, reachable_functions
 from tpusim.tf.graph.ir import Body, Function, Graph, Node, Ref
 from tpusim.tf.graph.vocabulary import first_argument
 from tpusim.tf.lowering.constant_analysis import ConstantAnalysis
@@ -37,34 +37,14 @@ def host_callees(node: Node, graph: Graph) -> tuple[Function, ...]:
     return () if CLUSTER in node.attrs else called_functions(node, graph)
 
 
-def host_functions(nodes: Iterable[Node], graph: Graph) -> Iterator[Function]:
-    """At any depth, each once."""
-    seen, pending = set(), list(nodes)
-    while pending:
-        for function in host_callees(pending.pop(), graph):
-            if function not in seen:
-                seen.add(function)
-                pending.extend(function.nodes)
-                yield function
-
-
 def map_host_bodies(graph: Graph, transform: Callable[[Body, Library], Body]) -> Graph:
     library = Library(graph)
     top = transform(graph, library)
-    for function in host_functions(graph.nodes, graph):
+    for function in reachable_functions(graph.nodes, graph, host_callees):
         changed = transform(function, library)
         assert isinstance(changed, Function)
         library.put(changed)
     return replace(library.graph, nodes=top.nodes)
-
-
-def users(body: Body) -> dict[str, list[Node]]:
-    """For each node, one entry for each edge that leaves it, data or control."""
-    found: dict[str, list[Node]] = {node.name: [] for node in body.nodes}
-    for node in body.nodes:
-        for name in node.predecessors:
-            found[name].append(node)
-    return found
 
 
 def must_be_constant(body: Body, graph: Graph, follows: Callable[[Node, Node], bool]) -> set[str]:

@@ -1,9 +1,9 @@
 """A body as the MLIR bridge sees it: calls inlined, identities gone, and only the order that effects need."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
-from tpusim.tf.graph.calls import callee, reachable_functions
+from tpusim.tf.graph.calls import callee, nodes_within
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Body, Function, Graph, Node, Ref
 from tpusim.tf.graph.ops import flat_dtypes, is_stateful, signature
@@ -65,7 +65,7 @@ def effects(body: Body, nodes: Iterable[Node], graph: Graph) -> dict[Hashable, b
     for node in nodes:
         for state, writes in accesses(body, node, graph).items():
             found[state] = found.get(state, False) or writes
-        inner = (each for function in reachable_functions([node], graph) for each in function.nodes)
+        inner = nodes_within([node], graph)
         if any(_acts_on_the_world(each, graph) for each in (node, *inner)):
             found[_WORLD] = True
     return found
@@ -76,14 +76,6 @@ def _acts_on_the_world(node: Node, graph: Graph) -> bool:
         return False
     declared = signature(node.op)
     return bool(declared and is_stateful(node.op) and DType.RESOURCE not in flat_dtypes(declared.inputs, node.attrs))
-
-
-def descendants(nodes: Sequence[Node], roots: Iterable[str]) -> set[str]:
-    found = set(roots)
-    for node in nodes:
-        if not found.isdisjoint(node.predecessors):
-            found.add(node.name)
-    return found
 
 
 def predecessors(body: Body, roots: Iterable[str]) -> set[str]:

@@ -8,6 +8,7 @@ from tpusim.tf.graph.calls import called_functions, has_state
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Function, Graph, Node, Ref
 from tpusim.tf.graph.ops import make_node
+from tpusim.tf.graph.order import descendants
 from tpusim.tf.graph.verify import describe
 from tpusim.tf.graph.vocabulary import CLUSTER, MIRRORED, can_transfer, on_host
 from tpusim.tf.lowering.shapes import Known
@@ -22,7 +23,7 @@ from tpusim.tf.passes.edit import (
     with_attrs,
     without_attrs,
 )
-from tpusim.tf.passes.embedding.flatten import descendants, flatten, in_effect_order, predecessors
+from tpusim.tf.passes.embedding.flatten import flatten, in_effect_order, predecessors
 from tpusim.tf.passes.embedding.tags import SPARSE_CORE, TAG, Part, first_tagged, tagged_part
 from tpusim.tf.passes.resources import accesses, temporary_variable
 from tpusim.tf.passes.shapes import Sweep

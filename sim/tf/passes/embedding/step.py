@@ -4,10 +4,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from tpusim.devices.common.walks import reachable
 from tpusim.tf.graph.ir import Function, Node, Ref
+from tpusim.tf.graph.order import descendants
 from tpusim.tf.graph.vocabulary import ANONYMOUS
 from tpusim.tf.passes.edit import Library, Names, Rewiring, argument, prune, with_arguments, without_attrs
-from tpusim.tf.passes.embedding.flatten import descendants, effects, predecessors
+from tpusim.tf.passes.embedding.flatten import effects, predecessors
 from tpusim.tf.passes.embedding.programs import PART
 from tpusim.tf.passes.embedding.tags import TAG, Part
 
@@ -40,19 +42,16 @@ def claim(function: Function) -> dict[str, Part]:
     neighbours: dict[str, list[str]] = {node.name: [] for node in work if node.name not in owners}
     # A replica's input enters through a TPU op, so what makes it is the TensorCore's even if only B uses it.
     backward = (function.by_name[name] for name in clusters[Part.BACKWARD])
-    pending = [
+    seeds = [
         ref.node for node in backward for ref in node.inputs[: len(node.attrs["Tinputs"])] if ref.node in neighbours
     ]
     for node in (node for node in work if node.name in neighbours):
         if node.op == "_TPUReplicate" or not forward.isdisjoint(node.predecessors):
-            pending.append(node.name)
+            seeds.append(node.name)
         for name in filter(neighbours.__contains__, node.predecessors):
             neighbours[name].append(node.name)
             neighbours[node.name].append(name)
-    while pending:
-        if (name := pending.pop()) not in owners:
-            owners[name] = Part.CORE
-            pending += neighbours[name]
+    owners |= dict.fromkeys(reachable(seeds, neighbours.__getitem__), Part.CORE)
     return {node.name: owners.get(node.name, Part.NON_TPU) for node in function.nodes if node.op != "_Arg"}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from tpusim.channels.faults import CompileError
-from tpusim.tf.graph.calls import reachable_functions
+from tpusim.tf.graph.calls import nodes_within
 from tpusim.tf.graph.ir import Function, Graph, Node
 from tpusim.tf.graph.verify import describe
 from tpusim.tf.passes.clusters import bodies
@@ -50,5 +50,5 @@ def tagged_nodes(graph: Graph) -> list[Node]:
 def first_tagged(functions: Iterable[Function], graph: Graph) -> Node | None:
     """In these functions, or in any that they run."""
     nodes = [node for function in functions for node in function.nodes]
-    nodes += [node for function in reachable_functions(nodes, graph) for node in function.nodes]
+    nodes += nodes_within(nodes, graph)
     return next((node for node in nodes if TAG in node.attrs), None)

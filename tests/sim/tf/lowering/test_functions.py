@@ -116,7 +116,7 @@ def test_the_trip_count_is_visible_when_the_bound_is_computed():
     bound = f("FloorDiv", f("Size", f.arguments[0]), 2)
     state = f.loop(lambda f, i, n: [f("Less", i, f("FloorMod", n, 9))], lambda f, i, n: [f("AddV2", i, 1), n], 0, bound)
     entry = f.lower(state, X).module.entry
-    assert [trip_count(entry, i) for i, each in enumerate(entry.instructions) if each.opcode == "while"] == [3]
+    assert [trip_count(entry, each) for each in entry.instructions if each.opcode == "while"] == [3]
 
 
 def test_every_error_is_reported_once_and_none_follows_from_another(monkeypatch):

@@ -64,10 +64,34 @@ def test_an_exchange_has_tensorflows_nodes_and_keys():
     assert {node.text("key") for node in (call, *transfers)} == {f"host_compute_channel_{identifier}"}
     assert {node.inputs[-1].node for node in transfers} == {"c_key_placeholder"}
     assert graph.by_name["c_sequencer"].control == tuple(node.name for node in transfers)
-    for stage in stages.values():
-        assert serialize_graph(parse_graph(serialize_graph(stage))).count(b"Sin") == serialize_graph(stage).count(
-            b"Sin"
-        )
+
+
+def spelled_out(graph):
+    """Every body as plain values, by code that shares nothing with the reader or the writer."""
+
+    def fields(node):
+        attrs = {
+            key: (x.dtype, x.shape, x.tolist()) if isinstance(x, np.ndarray) else x for key, x in node.attrs.items()
+        }
+        return node.op, node.inputs, node.control, node.dtypes, node.device, node.source, attrs
+
+    bodies = {"": (graph.nodes, ())} | {name: (each.nodes, each.results) for name, each in graph.functions.items()}
+    return {name: ({node.name: fields(node) for node in nodes}, results) for name, (nodes, results) in bodies.items()}
+
+
+def test_every_stage_comes_back_whole_from_a_file():
+    stages = {}
+    split_graph(program(round_trip)[0], find_slice("v3-8"), observe=stages.__setitem__)
+    assert len(stages) > 1
+    for name, stage in stages.items():
+        assert spelled_out(parse_graph(serialize_graph(stage))) == spelled_out(stage), name
+
+
+def test_a_split_graph_that_went_through_a_file_gives_numpys_values():
+    graph, (*fetches, _), _ = program(round_trip)
+    stored = parse_graph(serialize_graph(split_graph(graph, find_slice("v3-8"))))
+    with Simulator("v3-8", precision="exact") as simulator:
+        close(link_to(simulator).run(stored, {"x0": X[0], "x1": X[1]}, fetches), np.exp(np.sin(X**2)))
 
 
 def test_a_label_that_depends_on_itself_through_the_core_or_another_label_is_split():

@@ -1,0 +1,36 @@
+"""Which frames the user wrote. Only `is_users` decides that, for live stacks and for those that a file records."""
+
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from functools import lru_cache
+from importlib import import_module
+
+# An editable install has these in three places.
+_OURS = tuple(import_module(name).__path__[0] + os.sep for name in ("tpusim", "tpusim.channels", "tpusim.devices"))
+_NOT_THE_USERS = (*_OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen")
+# A recorded path may be another machine's, so either separator counts.
+_LIBRARY = re.compile(r"(site|dist)-packages[/\\]|tensorflow[/\\]python[/\\]|__autograph_generated_file")
+_SCENARIO = re.compile(r"[/\\]scenarios[/\\][^/\\]+$")
+
+
+@lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    return bool(_SCENARIO.search(file)) or not (file.startswith(_NOT_THE_USERS) or _LIBRARY.search(file))
+
+
+def users_line(frames: Iterable[tuple[str, int]]) -> str:
+    """`file:line` of the user's first frame, or failing that of a library's. Frames come innermost first."""
+    fallback = ""
+    for file, line in frames:
+        if is_users(file):
+            return f"{file}:{line}"
+        if not fallback and not file.startswith(_OURS):
+            fallback = f"{file}:{line}"
+    return fallback
+
+
+def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    return [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
