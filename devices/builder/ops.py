@@ -21,6 +21,7 @@ from tpusim.devices.hlo.shapes.rule import Given, ShapeError
 from tpusim.devices.hlo.types import TOKEN, ArrayType, TupleType, Type, Value
 
 EFFECTS = COLLECTIVES | TRANSFERS | {"rng"}
+_ALWAYS_KEPT = EFFECTS | {"parameter"}
 _RUN_TIME = EFFECTS | CORE_STATE | {"conditional", "parameter", "while"}
 
 Operand: TypeAlias = "Op | complex"
@@ -166,7 +167,8 @@ def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
 
 
 def broadcast_shape(x: Op, y: Op) -> tuple[int, ...]:
-    return x.shape if x.shape == y.shape else broadcast_shapes(x.shape, y.shape)
+    a, b = x.shape, y.shape
+    return broadcast_shapes(a, b) if a and b and a != b else a or b
 
 
 @dataclass(eq=False)
@@ -182,8 +184,7 @@ class Scope:
         """What the roots and the effects need, in order."""
         needed = set(roots)
         for op in reversed(self.ops):
-            has_effect = op.opcode in EFFECTS or any(called.opcodes & EFFECTS for called in op.called)
-            if op in needed or has_effect or op.opcode == "parameter":
+            if op in needed or op.opcode in _ALWAYS_KEPT or (op.called and any(c.opcodes & EFFECTS for c in op.called)):
                 needed.update((op, *op.operands))
         return [op for op in self.ops if op in needed]
 
@@ -225,12 +226,19 @@ class Builder:
         called: Sequence[Computation] = (),
     ) -> Op:
         """Unchecked, for an instruction whose type is already settled."""
-        inputs = tuple(map(self.localize, operands))
-        op = Op(self, self.scope, opcode, type_, inputs, attrs, tuple(called), self.origin, self.logical_core)
-        op.run_time_cause = op if opcode in _RUN_TIME else next((x for x in inputs if x.run_time_cause), None)
-        if inputs or opcode == "iota":
-            op.largest = max(type_.size if isinstance(type_, ArrayType) else 0, 0, *(x.largest for x in inputs))
-        self.scope.ops.append(op)
+        scope = self.scope
+        inputs = tuple([each if each.scope is scope else self.localize(each) for each in operands])
+        op = Op(self, scope, opcode, type_, inputs, attrs, tuple(called), self.origin, self.logical_core)
+        if opcode in _RUN_TIME:
+            op.run_time_cause = op
+        if isinstance(type_, ArrayType) and (inputs or opcode == "iota"):
+            op.largest = type_.size
+        for each in inputs:
+            if op.run_time_cause is None and each.run_time_cause:
+                op.run_time_cause = each
+            if each.largest > op.largest:
+                op.largest = each.largest
+        scope.ops.append(op)
         return op
 
     def localize(self, op: Op) -> Op:
@@ -329,7 +337,7 @@ class Builder:
                 f"{op.opcode}.{next(self._ids)}",
                 op.opcode,
                 op.type,
-                tuple(positions[operand] for operand in op.operands),
+                tuple(map(positions.__getitem__, op.operands)),
                 op.attrs,
                 op.called,
                 op.origin,

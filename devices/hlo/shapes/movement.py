@@ -69,12 +69,7 @@ def concatenate(op: Given, first: ArrayType, *others: ArrayType) -> Type:
     axis = only_axis(op, first)
     before, length, after = first.shape[:axis], first.shape[axis], first.shape[axis + 1 :]
     for part in others:
-        fits = (part.dtype, part.rank, part.shape[:axis], part.shape[axis + 1 :]) == (
-            first.dtype,
-            first.rank,
-            before,
-            after,
-        )
+        fits = part.dtype == first.dtype and axis < part.rank and part.shape == (*before, part.shape[axis], *after)
         require(fits, "cannot join {} and {}, which may differ only along axis {}", first, part, axis)
         length += part.shape[axis]
     return ArrayType(first.dtype, (*before, length, *after))
