@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 import tpusim
 from tpusim.channels.faults import InputError
+from tpusim.devices.executors.allocator import claim_allocator
 from tpusim.flags import make_parser
 from tpusim.frontends.bundled import bundled_scenarios, headline
 from tpusim.runtime.interrupts import INTERRUPTS, Terminated, exit_code, raising_on_sigterm
@@ -52,6 +53,7 @@ def _execute(verb: str, **options: Any) -> int:
     if verb == "scenarios":
         _show("\n".join(f"{name:<26}{headline(path)}" for name, path in bundled_scenarios().items()), sys.stdout)
         return 0
+    claim_allocator()
     report = getattr(tpusim, verb)(**options)
     # A script's standard output is its own.
     is_script = verb == "run" and options["program"].lower().endswith(".py")

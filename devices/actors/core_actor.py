@@ -18,6 +18,7 @@ from tpusim.devices.core.collectives import Payload
 from tpusim.devices.core.core import Core, CoreOptions
 from tpusim.devices.core.protocol import Process
 from tpusim.devices.core.shared_results import SharedResults
+from tpusim.devices.executors.allocator import claim_allocator
 from tpusim.devices.hlo.sketches import sketch
 
 
@@ -47,6 +48,7 @@ class Combination(NamedTuple):
 class CoreActor:
     def __init__(self, options: CoreOptions) -> None:
         threadpool_limits(1)
+        claim_allocator()
         self._options = options
         self._cores: dict[int, Core] = {}
 

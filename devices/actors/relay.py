@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from tpusim.channels.faults import Fault, InputError
 from tpusim.devices.actors.core_actor import CoreActor, this_process
+from tpusim.devices.actors.environment import set_environment
 from tpusim.devices.actors.output import Capture, Output
 from tpusim.devices.actors.placement import Placement
 from tpusim.devices.actors.serialization import Envelope, seal, unseal
@@ -34,13 +35,6 @@ class Surroundings(NamedTuple):
         if os.path.isdir(self.folder):
             os.chdir(self.folder)
         sys.path[:0] = [entry for entry in self.path if entry not in sys.path]
-
-
-def set_environment(environment: Mapping[str, str]) -> None:
-    """What stays the same is not touched, since other threads may be reading it."""
-    for name in os.environ.keys() - environment.keys():
-        del os.environ[name]
-    os.environ.update({name: value for name, value in environment.items() if os.environ.get(name) != value})
 
 
 def become_host(station: int, environment: Mapping[str, str] | None, seed: int) -> None:

@@ -48,14 +48,14 @@ class _Cause(NamedTuple):
 
 
 class Loss(NamedTuple):
-    message: str
+    lost: DeviceLost
     noticed_at: float
 
     def fault(self) -> DeviceLost:
-        return DeviceLost(self.message)
+        return self.lost.copy()
 
 
-def _describe(causes: dict[_Watched, _Cause]) -> str:
+def _describe(causes: dict[_Watched, _Cause]) -> DeviceLost:
     """A node's trouble comes first, since it explains what became of its actors."""
     trouble, detail, is_of_node = max(causes.values(), key=lambda cause: cause.is_of_node)
     lost = [each for each, cause in causes.items() if cause.trouble is trouble]
@@ -68,7 +68,7 @@ def _describe(causes: dict[_Watched, _Cause]) -> str:
         what = f"The raylet of Ray node {nodes}, which runs {devices}, {trouble.value}."
     else:
         what = f"The process{'es' * (len(lost) > 1)} of {devices} {trouble.value}, on Ray node {nodes}."
-    return f"{what}\n  {detail}\n  fix: {REMEDIES[trouble]}"
+    return DeviceLost(what, remedy=REMEDIES[trouble], details=[detail])
 
 
 class Lookout:
@@ -142,8 +142,9 @@ class Watch:
                 # The error may come from a live actor that needed a lost one, so it does not say which was lost.
                 self._ended.wait(_VERDICT_SECONDS)
                 if not self.loss:
-                    message = f"Ray lost a call between two actors.\n  {_reason(cause)}"
-                    self.loss = Loss(f"{message}\n  fix: {REMEDIES[Trouble.SILENT]}", time.monotonic())
+                    remedy, details = REMEDIES[Trouble.SILENT], [_reason(cause)]
+                    lost = DeviceLost("Ray lost a call between two actors.", remedy=remedy, details=details)
+                    self.loss = Loss(lost, time.monotonic())
 
     def check(self) -> None:
         if self.loss:

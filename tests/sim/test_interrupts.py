@@ -42,8 +42,11 @@ def test_a_stopped_run_writes_what_it_has(tmp_path, cause):
     ) as process:
         process.stdout.readline()
         stop(process)
+        try:
+            assert process.wait(30) == code
+        finally:
+            process.kill()
         assert "Traceback" not in process.stderr.read()
-        assert process.wait() == code
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["status"], report["launches"], report["digest"]) == ("interrupted", 3, "")
     assert cause in report["findings"][0]["message"]

@@ -11,8 +11,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import psutil
-from ray._private.node import Node
-from ray._private.parameter import RayParams
 
 PATIENCE_SECONDS = 240
 
@@ -62,7 +60,8 @@ class Cluster:
     """Each node is a process tree of its own. Whoever joins needs `environment`, which holds the token."""
 
     def __init__(self, folder, **environment):
-        from tpusim.runtime.engines.embedded import quiet_environment  # Not at the top: a node may have no tpusim.
+        # Not at the top: a node may have no tpusim.
+        from tpusim.runtime.engines.ray_settings import quiet_environment
 
         self.address = f"127.0.0.1:{free_port()}"
         self.environment = os.environ | quiet_environment(folder) | {"PYTHONUNBUFFERED": "1", "RAY_TMPDIR": str(folder)}
@@ -115,16 +114,20 @@ def running_cluster(nodes, *, forking=True, **environment):
 
 def _run_node(address, role, forking):
     """As `ray start` does, which itself takes a second node only if it may look for a public address."""
+    from ray._private.node import Node  # Not at the top: Ray takes some of its settings when it is first imported.
+    from ray._private.parameter import RayParams
+
     where = {"gcs_server_port": int(address.partition(":")[2])} if role == "head" else {"gcs_address": address}
     sizes = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 200 << 20}
     ports = {"min_worker_port": 0, "max_worker_port": 0}
     parameters = RayParams(no_monitor=True, include_log_monitor=False, **where, **sizes, **ports)
     starting = patch.object(Node, "start_api_server")
     if forking:
-        from tpusim.runtime.engines.embedded import ForkServer, lean_daemons
+        from tpusim.runtime.engines.fork_server import ForkServer
+        from tpusim.runtime.engines.ray_private import lean_daemons
 
         forks = ForkServer(Path(tempfile.mkdtemp(dir=os.environ["RAY_TMPDIR"])))
-        starting = lean_daemons(forks, lambda kind, process: None)
+        starting = lean_daemons(forks.client_words, lambda kind, process: None)
     with starting:
         Node(parameters, head=role == "head")
     print("it is up", flush=True)

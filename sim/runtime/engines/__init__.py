@@ -44,6 +44,9 @@ def run_on_session(session: Session, job: Callable[..., Result], *args: object, 
 
 def open_engine(settings: Settings, tpu: Slice, harness: Harness) -> Engine:
     if settings.engine == "ray":
+        from tpusim.runtime.engines.ray_settings import import_ray
+
+        import_ray(settings.address)
         from tpusim.runtime.engines.ray_engine import RayEngine
 
         return RayEngine(settings, tpu, harness)

@@ -18,6 +18,9 @@ from tpusim.support.settings import Settings
 def open_cores(settings: Settings, tpu: Slice) -> Iterator[Cores]:
     """They are in this process too, unless the settings ask for Ray."""
     if settings.engine == "ray":
+        from tpusim.runtime.engines.ray_settings import import_ray
+
+        import_ray(settings.address)
         from tpusim.runtime.engines.remote_cores import RemoteCores
 
         with closing(RemoteCores(settings, tpu)) as remote:

@@ -1,43 +1,35 @@
-"""A Ray instance of our own, which talks to nothing beyond loopback and leaves nothing behind.
+"""A Ray instance of our own, which talks to nothing beyond loopback and leaves nothing behind."""
 
-Ray has no public switches for most of this, so it takes private names.
-"""
-
-import logging
 import os
-import secrets
 import shutil
 import signal
-import site
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 import ray
-from ray._private import services
-from ray._private.accelerators import get_all_accelerator_resource_names
-from ray._private.node import Node
 
-from tpusim.devices.actors.liveness import SILENT_LOOKS, LocalProcess, Trouble, stopped_among
+from tpusim.devices.actors.environment import environment_of
+from tpusim.devices.actors.liveness import LOOK_SECONDS, SILENT_LOOKS, LocalProcess, Trouble, stopped_among
+from tpusim.runtime.engines.addresses import EMBEDDED_FOLDER
 from tpusim.runtime.engines.fork_server import ForkServer
-from tpusim.runtime.engines.ray_settings import (
-    NEVER,
-    ON_LOOPBACK,
-    environment_of,
-    for_any_connection,
-    replaced,
+from tpusim.runtime.engines.ray_private import (
+    lean_daemons,
     settings_of_now,
-    without_rays,
+    start_head,
+    unfit,
+    without_waiting_for_daemons,
 )
+from tpusim.runtime.engines.ray_settings import NEVER, for_any_connection, quiet_environment, without_rays
 from tpusim.runtime.engines.sentry import Sentry, Vital
 
 _CONFIG = {
     "enable_metrics_collection": False,
     "enable_timeline": False,
+    "prestart_worker_first_driver": False,  # `ray.init` would wait for those workers, with the interpreter lock.
     "task_events_report_interval_ms": 0,
     "worker_maximum_startup_concurrency": 16,
     "worker_niceness": 0,
@@ -46,50 +38,9 @@ _CONFIG = {
     "grpc_client_keepalive_time_ms": int(NEVER),
     "health_check_failure_threshold": int(NEVER),
 }
-_UNUSED_DAEMONS = ("start_api_server", "start_log_monitor", "start_monitor")
-_FORKED_SCRIPTS = ("_private/workers/default_worker.py", "dashboard/agent.py", "_private/runtime_env/agent/main.py")
 _DAEMON_NAMES = {"gcs_server": "GCS server", "raylet": "raylet"}
 _HEAD = "the Ray head that tpusim started"
 _REMEDY = "check whether this machine ran out of memory, or something such as `ray stop` ended it, and run again."
-
-
-def quiet_environment(home: Path) -> dict[str, str]:
-    """For Ray's daemons. Without this file in their HOME, they ask the cloud metadata servers where they are."""
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    return ON_LOOPBACK | {
-        "HOME": str(home),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-        "RAY_AUTH_MODE": "token",
-        # Left to itself, Ray makes a token and announces it on the user's terminal.
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    }
-
-
-@contextmanager
-def lean_daemons(forks: ForkServer, on_start: Callable[[str, subprocess.Popen[bytes]], None]) -> Iterator[None]:
-    """A node started in this block forks its Python processes, and tells the kind and process of each daemon."""
-    start_process = services.start_ray_process
-
-    def start_forking(command: Sequence[str], *args: Any, **kwargs: Any) -> Any:
-        for name in _FORKED_SCRIPTS:
-            script = str(Path(ray.__file__).parent / name)
-            forked = subprocess.list2cmdline([*forks.client_words, script])
-            command = [word.replace(subprocess.list2cmdline([script]), forked) for word in command]
-        started = start_process(list(command), *args, **kwargs)
-        on_start(args[0], started.process)
-        return started
-
-    with ExitStack() as undo:
-        undo.enter_context(replaced(services, "start_ray_process", start_forking))
-        for name in _UNUSED_DAEMONS:
-            undo.enter_context(replaced(Node, name, _do_nothing))
-        yield
-
-
-def _do_nothing(*args: object, **kwargs: object) -> None:
-    return None
 
 
 class _Workers:
@@ -114,8 +65,8 @@ class _Workers:
 
 class EmbeddedRay:
     def __init__(self, sentry: Sentry) -> None:
-        # Socket paths are limited to about 100 bytes, which the user's own TMPDIR may use up.
-        self._folder = Path(tempfile.mkdtemp(prefix="tpusim-", dir="/tmp"))
+        parent, prefix = os.path.split(EMBEDDED_FOLDER)
+        self._folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
         self._sentry = sentry
         self._daemons: list[subprocess.Popen[bytes]] = []
         self._forks: ForkServer | None = None
@@ -129,8 +80,10 @@ class EmbeddedRay:
                 Vital(f"The fork server of {_HEAD}", LocalProcess(forks.pid).look, _REMEDY),
                 Vital(f"A worker process of {_HEAD}", _Workers(forks).look, _REMEDY),
             ]
-            with lean_daemons(forks, self._add_daemon):
-                self._sentry.wait_for(self._init, stays=True)
+            with lean_daemons(forks.client_words, self._add_daemon):
+                folder = self._folder / "ray"  # Ray opens its folder to all users. Ours stays private.
+                self._sentry.wait_for(lambda: start_head(folder, _CONFIG), stays=True)
+        self._try_a_worker(forks)
 
     def kill(self) -> None:
         """It calls nothing of Ray's, so a signal handler may use it."""
@@ -147,27 +100,21 @@ class EmbeddedRay:
             daemon.send_signal(signal.SIGCONT)  # Disconnecting waits for them.
         with self._settings:
             try:
-                with replaced(Node, "kill_all_processes", _do_nothing):  # It waits for work that nobody needs.
-                    disconnect()
+                if self._daemons:
+                    with without_waiting_for_daemons():
+                        disconnect()
             finally:
                 self.kill()
+
+    def _try_a_worker(self, forks: ForkServer) -> None:
+        """Ray would go on for ever replacing workers that crash as they start."""
+        answer = self._sentry.wait_for(ray.remote(lambda: None).remote)
+        while not ray.wait([answer], timeout=LOOK_SECONDS / 2)[0]:
+            self._sentry.check()
+            if forks.has_seen_a_crash:
+                raise unfit("its processes fail as they start")
 
     def _add_daemon(self, kind: str, daemon: subprocess.Popen[bytes]) -> None:
         self._daemons.append(daemon)
         name = f"The {_DAEMON_NAMES.get(kind, kind)} of {_HEAD}"
         self._sentry.vitals.append(Vital(name, LocalProcess(daemon.pid).look, _REMEDY))
-
-    def _init(self) -> None:
-        # Ray asks the cloud's metadata server about a TPU that it finds.
-        accelerators = dict.fromkeys(set(get_all_accelerator_resource_names()) - {"GPU"}, 0.0)
-        ray.init(
-            address="local",
-            num_cpus=2,  # Our actors claim none. This is how many workers Ray starts ahead.
-            num_gpus=0,
-            resources=accelerators,
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            _temp_dir=str(self._folder / "ray"),  # Ray opens its folder to all users. Ours stays private.
-            _system_config=dict(_CONFIG),
-        )

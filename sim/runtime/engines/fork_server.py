@@ -19,18 +19,22 @@ from importlib import import_module
 from pathlib import Path
 
 _PRELOADED = ("tpusim.runtime.engines.host_actor", "tpusim.frontends.files.graphs", "tpusim.frontends.scenario")
+# Older releases read a worker's job at import, before any fork. A worker without one takes the first that comes.
+_NO_JOB_YET = {"RAY_JOB_ID": "ffffffff"}
 _REAP_SECONDS = 0.2
+_CRASH_MARK = "crashed"
 
 
 class ForkServer:
     """The parent's handle. Requests queue up while the server is still importing."""
 
     def __init__(self, folder: Path) -> None:
-        address = str(folder / "forks")
+        address, self._folder = str(folder / "forks"), folder
         self.client_words = [str(Path(__file__).with_name("fork_client.py")), address]
         with socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN) as listener:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(listener.fileno()), str(folder)],
+                env=os.environ | _NO_JOB_YET,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[listener.fileno()],
@@ -40,6 +44,10 @@ class ForkServer:
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    @property
+    def has_seen_a_crash(self) -> bool:
+        return (self._folder / _CRASH_MARK).exists()
 
     def stop(self) -> None:
         if self._process.poll() is None:
@@ -63,9 +71,13 @@ def _serve(listener: socket.socket, folder: str) -> socket.socket:
             os.setpgid(child, child)
             children.add(child)
             client.close()
-        while children and (ended := os.waitpid(-1, os.WNOHANG)[0]):
+        while children and (outcome := os.waitpid(-1, os.WNOHANG))[0]:
+            ended, status = outcome
             children.remove(ended)
             _kill_group(ended)
+            if status:
+                with suppress(OSError):
+                    Path(folder, _CRASH_MARK).touch()
     listener.close()
     for child in children:
         _kill_group(child)

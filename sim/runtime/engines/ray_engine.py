@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any, cast
 
-import tpusim.devices.actors  # noqa: F401  # It imports Ray without changing the environment.
 from tpusim.channels.faults import DeviceLost, InputError
 from tpusim.devices.hardware.slices import Slice
 from tpusim.report.report import Report, with_fault

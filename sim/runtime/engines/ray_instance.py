@@ -11,16 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray._private import auto_init_hook, worker
 
 from tpusim.channels.faults import DeviceLost, InputError
 from tpusim.devices.actors.packing import Packing
 from tpusim.devices.actors.placement import Placement, reserved
 from tpusim.devices.hardware.slices import Slice
 from tpusim.runtime.engines.caller_link import STOP_SIGNALS
-from tpusim.runtime.engines.embedded import EmbeddedRay
 from tpusim.runtime.engines.joining import check_installations, hang_up_on, join, watch_head, watch_own_node
-from tpusim.runtime.engines.ray_settings import replaced, without_client_mode
+from tpusim.runtime.engines.ray_settings import undoing_init
 from tpusim.runtime.engines.sentry import Sentry
 from tpusim.support.settings import Settings
 
@@ -68,12 +66,9 @@ class _SharedInstance:
 
     def _connect(self, address: str | None) -> Sentry:
         if self._is_stuck:
-            raise DeviceLost("Ray is still waiting for a head that this process lost.\n  fix: start Python again.")
+            raise DeviceLost("Ray is still waiting for a head that this process lost.", remedy="start Python again.")
         cleanup = self._cleanup
         atexit.register(self._disconnect)
-        # A call that outlived the connection would start a default Ray, which asks the network where it is.
-        cleanup.enter_context(replaced(auto_init_hook, "enable_auto_connect", False))
-        cleanup.enter_context(without_client_mode())
         sentry = cleanup.enter_context(closing(Sentry()))
         if ray.is_initialized():  # By the user.
             self._check_is_at(address)
@@ -81,7 +76,10 @@ class _SharedInstance:
             watch_own_node(sentry, cleanup)
             return sentry
         self._address, self.is_ours = address, address is None
+        cleanup.enter_context(undoing_init())
         if address is None:
+            from tpusim.runtime.engines.embedded import EmbeddedRay  # Joining must not depend on its private names.
+
             embedded = EmbeddedRay(sentry)
             cleanup.callback(embedded.stop, lambda: self._leave(sentry))
             if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and _is_main_thread():
@@ -94,7 +92,6 @@ class _SharedInstance:
             with _uninterrupted():
                 join(address, sentry, afterwards)
             self._raylet_socket = watch_own_node(sentry, afterwards)
-        _stop_talking_to_the_head()
         return sentry
 
     def _leave(self, sentry: Sentry) -> None:
@@ -129,15 +126,6 @@ class _SharedInstance:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         with _uninterrupted():
             self._cleanup.close()
-
-
-def _stop_talking_to_the_head() -> None:
-    """Ray would print the cluster's errors, send it our uncaught exceptions, and wait for a lost head to do either."""
-    driver: Any = worker.global_worker
-    driver.gcs_error_subscriber.close()
-    driver.gcs_log_subscriber.close()
-    if sys.excepthook is worker.custom_excepthook:
-        sys.excepthook = worker.normal_excepthook
 
 
 def _is_main_thread() -> bool:

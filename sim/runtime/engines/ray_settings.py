@@ -1,22 +1,23 @@
-"""Deciding which settings Ray takes in this process, whenever it was imported.
+"""Which settings Ray takes from the environment, and undoing what it does to the caller's process.
 
-Ray reads the environment at three times: at import, into Python constants; on first use, into its C++ configuration
-and its token; and while it connects. It has no public way to undo the first two.
+Ray reads the environment when it is imported and again while it connects, so this module comes before it.
 """
 
+import faulthandler
+import logging
 import os
 import re
+import resource
+import secrets
+import site
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from importlib.util import module_from_spec
-from typing import Any
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
 
-import ray
-from ray._private import client_mode_hook, ray_constants
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
-
-from tpusim.devices.actors.relay import set_environment
+from tpusim.devices.actors.environment import environment_of
+from tpusim.runtime.engines.addresses import find_head, is_loopback
 
 # Ray's own families of variables, those of the libraries inside it, and the few that it reads under other names.
 _READ_BY_RAY = re.compile(
@@ -29,14 +30,43 @@ NEVER = str(10**9)
 ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
+def _outliving_the_raylet() -> dict[str, str]:
+    """Ray would end this process once a call to the raylet fails and this process, or else its parent, is gone."""
+    return {"RAY_RAYLET_PID": str(os.getpid())}
+
+
 def for_any_connection() -> dict[str, str]:
-    return {
+    return _outliving_the_raylet() | {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the working folder.
-        # Ray would end this process once the head has been away for a minute,
+        # Ray would end this process once the head has been away for a minute.
         "RAY_gcs_rpc_server_reconnect_timeout_s": NEVER,
-        # or once a call to the raylet fails and this process, or else its parent, is gone.
-        "RAY_RAYLET_PID": str(os.getpid()),
+    }
+
+
+def for_joining(address: str) -> dict[str, str]:
+    """The whole environment."""
+    environment = os.environ | for_any_connection() | (ON_LOOPBACK if is_loopback(address) else {})
+    environment.pop("RAY_RUNTIME_ENV_HOOK", None)  # A hook is the other way to have the working folder uploaded.
+    return environment | {
+        "RAY_CLIENT_MODE": "0",
+        # A call that outlived the connection would start a default Ray, which asks the network where it is.
+        "RAY_ENABLE_AUTO_CONNECT": "0",
+        "RAY_gcs_server_port_wait_time_s": "1",  # One try.
+    }
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    """For Ray's daemons. Without this file in their HOME, they ask the cloud metadata servers where they are."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return ON_LOOPBACK | {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+        "RAY_AUTH_MODE": "token",
+        # Left to itself, Ray makes a token and announces it on the user's terminal.
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
 
 
@@ -44,58 +74,31 @@ def without_rays(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if not _READ_BY_RAY.fullmatch(name)}
 
 
+def import_ray(address: str | None) -> None:
+    """For joining `address`, or else for an embedded instance, which can change its settings afterwards."""
+    if "ray" in sys.modules:
+        return
+    path, hook, factory = sys.path.copy(), sys.excepthook, logging.getLogRecordFactory()
+    environment = os.environ | _outliving_the_raylet() if address is None else for_joining(find_head(address))
+    try:
+        with environment_of(environment):
+            import_module("ray")
+    finally:
+        sys.path[:] = path
+        sys.excepthook = hook  # Ray's sends the exception to the head, and waits for a lost one.
+        logging.setLogRecordFactory(factory)
+
+
 @contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = vars(owner)[name]
-    setattr(owner, name, value)
+def undoing_init() -> Iterator[None]:
+    """What `ray.init` changes, and `ray.shutdown` leaves changed."""
+    logger = logging.getLogger("ray")
+    level, files, had_handler = logger.level, resource.getrlimit(resource.RLIMIT_NOFILE), faulthandler.is_enabled()
     try:
         yield
     finally:
-        setattr(owner, name, original)
-
-
-@contextmanager
-def environment_of(environment: Mapping[str, str]) -> Iterator[None]:
-    original = dict(os.environ)
-    set_environment(environment)
-    try:
-        yield
-    finally:
-        set_environment(original)
-
-
-def reread_native_settings() -> None:
-    ray._config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
-
-
-@contextmanager
-def settings_of_now() -> Iterator[None]:
-    """Until the block ends, Ray is set up as if it had been imported under the environment that the block began in."""
-    spec: Any = ray_constants.__spec__
-    fresh = module_from_spec(spec)
-    spec.loader.exec_module(fresh)
-    with ExitStack() as undo:
-        for name, value in vars(fresh).items():
-            if name.isupper() and value != (stale := getattr(ray_constants, name)):
-                for module in _holders(name, stale):
-                    undo.enter_context(replaced(module, name, value))
-        undo.callback(reread_native_settings)
-        reread_native_settings()
-        yield
-
-
-@contextmanager
-def without_client_mode() -> Iterator[None]:
-    """RAY_CLIENT_MODE would send every call to a client server. A client that the user connected is left alone."""
-    with ExitStack() as undo:
-        if client_mode_hook.is_client_mode_enabled_by_default:
-            for name in ("is_client_mode_enabled", "is_client_mode_enabled_by_default"):
-                undo.enter_context(replaced(client_mode_hook, name, False))
-        yield
-
-
-def _holders(name: str, value: object) -> list[Any]:
-    """Some of Ray's modules import a constant by name."""
-    modules = [module for path, module in sys.modules.copy().items() if path.startswith("ray.") and module]
-    return [module for module in modules if name in vars(module) and vars(module)[name] is value]
+        logger.setLevel(level)
+        if resource.getrlimit(resource.RLIMIT_NOFILE)[1] == files[1]:  # A lowered hard limit is the user's doing.
+            resource.setrlimit(resource.RLIMIT_NOFILE, files)
+        if not had_handler:
+            faulthandler.disable()

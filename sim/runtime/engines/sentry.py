@@ -26,19 +26,19 @@ class Vital(NamedTuple):
 
     def fault(self, trouble: Trouble) -> DeviceLost:
         remedy = self.remedy_if_dead if trouble is Trouble.DIED else REMEDIES[trouble]
-        return DeviceLost(f"{self.name} {trouble.value}.\n  fix: {remedy}")
+        return DeviceLost(f"{self.name} {trouble.value}.", remedy=remedy)
 
 
 class Sentry:
     def __init__(self) -> None:
         self.vitals: list[Vital] = []
-        self._loss: str | None = None
+        self._loss: DeviceLost | None = None
         self._ended, self._closed = threading.Event(), threading.Event()
         threading.Thread(target=self._run, name="tpusim-sentry", daemon=True).start()
 
     def check(self) -> None:
         if self._loss:
-            raise DeviceLost(self._loss)
+            raise self._loss.copy()
 
     def check_after_a_look(self) -> None:
         """For when something else has failed, which a lost daemon would explain."""
@@ -97,6 +97,6 @@ class Sentry:
         while not self._ended.wait(LOOK_SECONDS):
             for vital in self.vitals.copy():
                 if trouble := vital.look():
-                    self._loss = str(vital.fault(trouble))
+                    self._loss = vital.fault(trouble)
                     self._ended.set()
                     return

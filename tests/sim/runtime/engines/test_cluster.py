@@ -8,6 +8,7 @@ import pytest
 
 import tpusim
 from support.ray_nodes import PATIENCE_SECONDS, descendants, free_port, running_cluster, wait_until
+from tpusim.runtime.engines.ray_settings import ON_LOOPBACK
 
 SCRIPT = """
 import os, sys, numpy as np, tpusim
@@ -76,6 +77,22 @@ def test_two_runs_share_the_cluster_and_spread_their_hosts(cluster, tmp_path):
         for device in tpusim.Simulator("v5e-16").slice.devices:
             assert nodes[f"core {device.id}"] == nodes[f"host {device.host}"]
     wait_until(lambda: not cluster.actors(), "the actors are gone")
+
+
+def test_joining_takes_no_private_name_in_any_process(tmp_path):
+    """`auto` has to find the cluster by itself, and under `uv run` no folder may be uploaded."""
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tpusim.runtime.engines.ray_private'] = None")
+    (tmp_path / "uv").symlink_to(sys.executable)
+    (tmp_path / "run").write_text(f"import subprocess; exit(subprocess.call([{sys.executable!r}, 'script.py']))")
+    report = "import ray\n    print(ray.get_runtime_context().runtime_env, sim.report().engine)\n    for"
+    script = SCRIPT.replace("Simulator()", "Simulator('v5e-16', cores_per_actor=8, address='auto')")
+    (tmp_path / "script.py").write_text(script.replace("for", report))
+    with running_cluster(nodes=1, forking=False, PYTHONPATH=str(tmp_path)) as cluster:
+        environment = {name: value for name, value in cluster.environment.items() if name not in ON_LOOPBACK}
+        done = subprocess.run(
+            [tmp_path / "uv", "run"], cwd=tmp_path, env=environment, input="", capture_output=True, text=True
+        )
+    assert (done.stdout, done.stderr) == ("running\n{} ray\n", "")
 
 
 def test_a_wrong_token_is_bad_input(cluster, tmp_path):

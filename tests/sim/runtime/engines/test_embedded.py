@@ -11,9 +11,10 @@ import textwrap
 
 import pytest
 
-from support.ray_nodes import command_line, descendants, is_alive, listening_addresses, wait_until
+from support.ray_nodes import PATIENCE_SECONDS, command_line, descendants, is_alive, listening_addresses, wait_until
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+STOPPING_SECONDS = 30
 TRAINING = """
     import numpy as np, tpusim
 
@@ -40,6 +41,7 @@ class Command:
                 stdout=out,
                 stderr=err,
                 start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job inherits "ignore".
             )
         self.started, self.folders = set(), set()
 
@@ -51,18 +53,18 @@ class Command:
     def err(self):
         return self._files[1].read_text()
 
-    def follow_until(self, condition):
+    def follow_until(self, condition, seconds=PATIENCE_SECONDS):
         def look():
             for process in descendants(self.process.pid):
                 self.started.add(process)
                 self.folders.update(re.findall(r"/tmp/tpusim-\w+", command_line(process)))
             return condition() or self.process.poll() is not None
 
-        wait_until(look, "the command gets there")
+        wait_until(look, "the command gets there", seconds)
 
-    def finish(self):
+    def finish(self, seconds=PATIENCE_SECONDS):
         self.process.stdin.close()
-        self.follow_until(lambda: False)
+        self.follow_until(lambda: False, seconds)
         assert self.folders, self.err
         wait_until(lambda: not any(map(is_alive, self.started)), "its processes are gone", 20)
         assert not any(map(os.path.exists, self.folders))
@@ -119,7 +121,7 @@ def test_a_signal_leaves_nothing(start, moment, number):
     # A terminal sends Ctrl-C to the whole group.
     (os.killpg if number == signal.SIGINT else os.kill)(command.process.pid, number)
     expected = (130, "tpusim: interrupted\n") if number == signal.SIGINT else (-number, "")
-    assert (command.finish(), command.err) == expected
+    assert (command.finish(STOPPING_SECONDS), command.err) == expected
 
 
 def test_a_failing_script_leaves_nothing_not_even_its_children(start):
@@ -157,7 +159,7 @@ def test_a_script_on_host_0_has_streams_and_signals_as_under_python(start):
     command.process.stdin.flush()
     command.follow_until(lambda: command.out.endswith("ready\n"))
     command.process.terminate()
-    assert command.finish() == 7
+    assert command.finish(STOPPING_SECONDS) == 7
     greeting = f"name? hello you {os.environ.get('HOME')} 1"
     assert command.out.splitlines() == ["alarm", *["the same line, é"] * 3, "native", "child", greeting, "ready", "bye"]
     assert command.err.startswith("warned\n")
@@ -214,7 +216,7 @@ def test_an_interrupted_script_on_host_0_has_a_report(start, tmp_path):
     command = start(script, (sys.executable, "-m", "tpusim", "run"), flags)
     command.follow_until(lambda: command.out)
     os.killpg(command.process.pid, signal.SIGINT)
-    assert command.finish() == 130
+    assert command.finish(STOPPING_SECONDS) == 130
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["status"], report["launches"] > 0, report["digest"]) == ("interrupted", True, "")
 
