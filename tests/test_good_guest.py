@@ -27,7 +27,7 @@ import numpy as np, tpusim
 
 with tpusim.Simulator({choices}) as sim:
     # Large enough for the threads and the allocator settings of heavy programs.
-    tpusim.replicate(sim, replicas=2)(lambda x: tpusim.cross_replica_sum(x @ x))(np.ones((2, 512, 512), np.float32))
+    tpusim.replicate(sim, replicas=2)(lambda x: tpusim.cross_replica_sum(x @ x))(np.ones((2, 999, 999), np.float32))
 """
 NUMPY, RAY = "executor='numpy'", "executor='numpy', cores_per_actor=8"
 _THREADS_SECONDS = 20  # One that was told to end may take a moment.
@@ -53,7 +53,7 @@ def snapshot():
         "streams": [id(stream) for stream in (sys.stdin, sys.stdout, sys.stderr)],
         "hooks": (sys.excepthook, sys.unraisablehook, threading.excepthook, sys.gettrace(), sys.getprofile()),
         "logging": (logging.getLogRecordFactory(), logging.getLoggerClass(), logging.root.manager.disable),
-        "warnings": (warnings.filters, warnings.showwarning),
+        "warnings": ([each for each in warnings.filters if each[2].__module__ == "builtins"], warnings.showwarning),
         "recursion limit": sys.getrecursionlimit(),
         "thread settings": (sys.getswitchinterval(), threading.stack_size()),
         "gc": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count(), gc.callbacks),
@@ -73,7 +73,7 @@ def snapshot():
 
 
 def changes_by(source):
-    """A logger that a newly imported library makes for itself is no change."""
+    """A newly imported library may make loggers of its own, and filter warnings of its own classes."""
     tuned = []
     sys.addaudithook(lambda event, arguments: event == "ctypes.dlsym" and tuned.append(arguments[1]))
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -119,7 +119,7 @@ def test_joining_a_cluster_changes_nothing(tmp_path):
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
 def test_the_command_tunes_the_allocator_of_its_own_process(tmp_path):
     (tmp_path / "step.py").write_text(STEP.format(choices=NUMPY))
-    assert "mallopt" in in_a_new_process(tmp_path, "from tpusim.cli import main; main(['run', 'step.py'])")
+    assert "mallopt" in in_a_new_process(tmp_path, "from tpusim.cli import main; assert not main(['run', 'step.py'])")
 
 
 if __name__ == "__main__":

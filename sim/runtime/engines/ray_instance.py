@@ -18,7 +18,7 @@ from tpusim.devices.actors.placement import Placement, reserved
 from tpusim.devices.hardware.slices import Slice
 from tpusim.runtime.engines.caller_link import STOP_SIGNALS
 from tpusim.runtime.engines.joining import check_installations, hang_up_on, join, watch_head, watch_own_node
-from tpusim.runtime.engines.ray_settings import undoing_init
+from tpusim.runtime.engines.ray_settings import keeping_random_state, undoing_init
 from tpusim.runtime.engines.sentry import Sentry
 from tpusim.support.settings import Settings
 
@@ -84,12 +84,12 @@ class _SharedInstance:
             cleanup.callback(embedded.stop, lambda: self._leave(sentry))
             if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and _is_main_thread():
                 self._before_termination(embedded.kill)
-            with _uninterrupted():
+            with _uninterrupted(), keeping_random_state():
                 embedded.start()
         else:
             afterwards = cleanup.enter_context(ExitStack())
             cleanup.callback(self._leave, sentry)
-            with _uninterrupted():
+            with _uninterrupted(), keeping_random_state():
                 join(address, sentry, afterwards)
             self._raylet_socket = watch_own_node(sentry, afterwards)
         return sentry

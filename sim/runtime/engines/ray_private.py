@@ -128,7 +128,8 @@ def start_head(folder: Path, config: Mapping[str, object]) -> None:
     owners = _owners()
     if owners["token mode"].get_authentication_mode() != owners["token mode"].AuthenticationMode.TOKEN:
         raise unfit("it would not ask for a token")
-    if owners["constants"].ENABLE_RAY_CLUSTER or not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+    own_address: Callable[[], str] = ray.util.get_node_ip_address
+    if owners["constants"].ENABLE_RAY_CLUSTER or not ipaddress.ip_address(own_address()).is_loopback:
         raise unfit("it would not stay on loopback")
     # Ray asks the cloud's metadata server about a TPU that it finds.
     accelerators = set(owners["accelerators"].get_all_accelerator_resource_names()) - {"GPU"}

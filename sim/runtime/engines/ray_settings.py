@@ -6,6 +6,7 @@ Ray reads the environment when it is imported and again while it connects, so th
 import faulthandler
 import logging
 import os
+import random
 import re
 import resource
 import secrets
@@ -102,3 +103,13 @@ def undoing_init() -> Iterator[None]:
             resource.setrlimit(resource.RLIMIT_NOFILE, files)
         if not had_handler:
             faulthandler.disable()
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """`ray.init` draws from `random`, so a seeded caller would get other numbers than on the local engine."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
