@@ -19,8 +19,6 @@ from importlib import import_module
 from pathlib import Path
 
 _PRELOADED = ("tpusim.runtime.engines.host_actor", "tpusim.frontends.files.graphs", "tpusim.frontends.scenario")
-# Older releases read a worker's job at import, before any fork. A worker without one takes the first that comes.
-_NO_JOB_YET = {"RAY_JOB_ID": "ffffffff"}
 _REAP_SECONDS = 0.2
 _CRASH_MARK = "crashed"
 
@@ -31,10 +29,12 @@ class ForkServer:
     def __init__(self, folder: Path) -> None:
         address, self._folder = str(folder / "forks"), folder
         self.client_words = [str(Path(__file__).with_name("fork_client.py")), address]
+        # Older releases read these at import, before any fork. A worker with no job takes the first that comes.
+        for_all_workers = {"RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid())}
         with socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN) as listener:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(listener.fileno()), str(folder)],
-                env=os.environ | _NO_JOB_YET,
+                env=os.environ | for_all_workers,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[listener.fileno()],

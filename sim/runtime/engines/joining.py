@@ -44,7 +44,8 @@ def join(address: str, sentry: Sentry, cleanup: ExitStack) -> None:
 
 
 def _explain_failure(address: str, cause: BaseException) -> str:
-    if not isinstance(cause, AuthenticationError):
+    # Older releases only quote that error in another.
+    if not isinstance(cause, AuthenticationError) and AuthenticationError.__name__ not in str(cause):
         reason = " ".join(str(cause).partition("Traceback")[0].split())
         return f"Cannot join a Ray cluster at {address}: {reason.rstrip('.')}. {FORM}"
     remedy = "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head."

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -101,6 +102,7 @@ def test_a_wrong_token_is_bad_input(cluster, tmp_path):
     assert "RAY_AUTH_TOKEN" in run.err
 
 
+@pytest.mark.skipif(version("ray") < "2.61", reason="the client of an older release offers its token and joins")
 def test_a_cluster_without_authentication_is_joined_only_on_request(tmp_path):
     with running_cluster(nodes=1, RAY_AUTH_MODE="disabled") as cluster:
         run = run_script(tmp_path, cluster, RAY_AUTH_MODE="token")
