@@ -17,7 +17,8 @@ def code_in(*pages):
 
 def test_every_public_name_exists_and_has_an_entry_in_the_manual():
     pages = [ROOT / "docs" / name for name in ("reference.md", "scenarios.md", "estimating.md")]
-    documented = {found[1] for code in code_in(*pages) if (found := re.fullmatch(r"(?:@|with )?(?:tpusim\.)?(\w+)(\(.*)?", code))}
+    entry = re.compile(r"(?:@|with )?(?:tpusim\.)?(\w+)(\(.*)?")
+    documented = {found[1] for code in code_in(*pages) if (found := entry.fullmatch(code))}
     assert [name for name in tpusim.__all__ if not (getattr(tpusim, name) and name in documented)] == []
 
 
