@@ -22,7 +22,7 @@ class Finding:
 
     kind: str
     cause: str
-    remedy: str = ""
+    remedy: str = ""  # One line for each way out.
     places: Sequence[object] = ()  # The ops, programs and source lines that it is about. They are kept as text.
     details: Sequence[str] = ()  # Further lines.
     code: str = ""
@@ -31,7 +31,7 @@ class Finding:
     def __post_init__(self) -> None:
         object.__setattr__(self, "places", tuple(map(str, self.places)))
         object.__setattr__(self, "details", tuple(self.details))
-        fix = [f"fix: {self.remedy}"] if self.remedy else []
+        fix = [f"fix: {each}" for each in self.remedy.splitlines()]
         object.__setattr__(self, "message", "\n  ".join([self.cause, *self.details, *fix]))
 
     @staticmethod

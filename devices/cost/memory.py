@@ -100,7 +100,7 @@ def check_fits(memory: Memory, resident_bytes: int, chip: Chip, where: str) -> N
     raise OutOfMemory(
         f"Out of memory: {where} needs {_format_hbm(needed)} of HBM, "
         f"but a {chip.name} device has {_format_hbm(chip.hbm_bytes)}.",
-        remedy="\n  or: ".join(_remedies(memory, resident_bytes, temporary_bytes, chip)),
+        remedy="\n".join(_remedies(memory, resident_bytes, temporary_bytes, chip)),
         places=[where],
         details=details,
     )

@@ -78,7 +78,10 @@ def test_files_that_only_look_like_outputs_are_kept():
     np.savez("weights.npz", w=np.ones(3))
     refused(tpusim.run, job(then="open('config.json').close()"), json="config.json")
     refused(tpusim.run, job(), json="__init__.py")
-    refused(tpusim.run, job(), outputs="weights.npz")
+    before = contents()
+    with pytest.raises(tpusim.InputError, match=r"no outputs, so weights\.npz was left"):
+        tpusim.run("job.py", outputs="weights.npz")
+    assert contents() == before
 
 
 def test_two_outputs_cannot_share_a_file():

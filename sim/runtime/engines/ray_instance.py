@@ -124,7 +124,7 @@ class _SharedInstance:
         self._address, self._sentry, self.is_ours = None, None, False
         if _is_main_thread() and signal.getsignal(signal.SIGTERM) is self._terminate:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        with _uninterrupted():
+        with _uninterrupted(), keeping_random_state():
             self._cleanup.close()
 
 

@@ -107,7 +107,7 @@ def undoing_init() -> Iterator[None]:
 
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
-    """`ray.init` draws from `random`, so a seeded caller would get other numbers than on the local engine."""
+    """Ray draws from `random` as it starts and stops, which would change the numbers of a seeded caller."""
     state = random.getstate()
     try:
         yield

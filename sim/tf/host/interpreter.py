@@ -33,6 +33,7 @@ from tpusim.tf.host.variables import Variable, variable_footprint
 from tpusim.tf.kernels import find_kernel, lists
 from tpusim.tf.kernels.printing import printed_text
 from tpusim.tf.lowering.host import MAX_TENSOR_BYTES, Evaluator, NoBuiltInKernel, can_evaluate, too_large
+from tpusim.tf.lowering.values import pads_strings
 from tpusim.tf.passes.assignment import serialized_topology
 
 if TYPE_CHECKING:
@@ -190,6 +191,8 @@ class Interpreter:
     def _on_tensorflow(self, node: Node, dtypes: Sequence[DType]) -> Callable[[Values], Values]:
         if problem := _cannot_run(node, self._state.is_in_script) or self._kernels().why_not(node, self._graph):
             code = "" if extra.is_available() else Code.NEEDS_TENSORFLOW
+            if pads_strings(node):
+                code = Code.PADDED_STRINGS
             (cause, remedy), place = problem, place_of(node)
             self._problems.append(CompileError.finding(f"{place} {cause}", remedy, [place], code=code))
             return lambda inputs: ()

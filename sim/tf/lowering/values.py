@@ -8,6 +8,7 @@ import numpy as np
 
 from tpusim.channels.findings import Code
 from tpusim.devices.builder.ops import BuildError, Op
+from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Node, Shape
 
 
@@ -100,9 +101,13 @@ def with_arrays(symbol: Symbol, arrays: Iterator[Op]) -> Symbol:
     return next(arrays) if isinstance(symbol, Op) else symbol
 
 
+def pads_strings(node: Node) -> bool:
+    return node.op == "XlaSetDynamicDimensionSize" and DType.STRING in node.dtypes
+
+
 def strings_code(node: Node) -> Code:
     """For a node that would have strings on a core."""
-    return Code.PADDED_STRINGS if node.op == "XlaSetDynamicDimensionSize" else Code.STRINGS_ON_CORE
+    return Code.PADDED_STRINGS if pads_strings(node) else Code.STRINGS_ON_CORE
 
 
 def describe(symbol: Symbol | None) -> str:

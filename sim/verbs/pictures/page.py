@@ -107,7 +107,7 @@ def _findings(report: Report) -> str:
     for finding in report.findings:
         first, *rest = finding.cause.split("\n")
         lines = [f'<p class="more">{escaped(line)}</p>' for line in (*rest, *finding.details)]
-        lines += [f'<p class="fix">fix: {escaped(finding.remedy)}</p>'] if finding.remedy else []
+        lines += [f'<p class="fix">fix: {escaped(each)}</p>' for each in finding.remedy.splitlines()]
         cards.append(
             f'<article class="{"bad" if finding.kind == report.status else "warn"}">'
             f"<h3>{escaped(finding.kind.replace('_', ' '))}</h3><p>{escaped(first)}</p>{''.join(lines)}</article>"

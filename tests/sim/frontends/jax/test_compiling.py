@@ -103,7 +103,7 @@ def test_a_pallas_kernel_is_a_compile_error():
     x = np.ones((8, 128), np.float32)
     with tpusim.simulate_jax("v5e-8") as simulator:
         assert np.asarray(pallas.pallas_call(kernel, x, interpret=True)(x)).min() == 2
-        with pytest.raises(tpusim.CompileError, match=r"test_compiling\.py.*tpu_custom_call.*Pallas"):
+        with pytest.raises(tpusim.CompileError, match=r"(?s)test_compiling\.py.*tpu_custom_call.*Pallas"):
             pallas.pallas_call(kernel, x)(x)
     assert simulator.report().status == "compile_error"
 

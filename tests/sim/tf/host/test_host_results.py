@@ -114,14 +114,14 @@ def test_a_function_learns_the_shape_of_a_variable_from_its_caller(tmp_path):
     np.testing.assert_allclose(run(tmp_path, g, init="w/init").outputs["y"], X * [1, 2, 3])
 
 
-def test_host_ops_in_a_case_run_with_a_warning(tmp_path):
+def test_host_ops_in_a_case_do_not_compile(tmp_path):
     def body(g, x):
         return g.case(
             one_at_run_time(g, x), [lambda f, y: [f.Neg(y)], lambda f, y: [f.Sin(y, host="0")]], x, name="pick"
         )
 
     report = run(tmp_path, replicated(body))
-    np.testing.assert_allclose(report.outputs["y"], np.sin(X), rtol=1e-6)
+    assert report.status == "compile_error"
     assert "Case 'pick' holds ops that run on the host" in messages(report)
 
 

@@ -154,7 +154,7 @@ def test_an_assert_is_dropped_with_its_message():
 def test_recursion_is_refused():
     f = Sketch(F32)
     result = f.call(lambda f, x: [f("PartitionedCall", x, f=FunctionRef(f.name), Tout=(F32,))], f.arguments[0])
-    assert "Write recursion as a loop" in messages(f, [result], X)[0]
+    assert "fix: write recursion as a loop" in messages(f, [result], X)[0]
 
 
 def test_a_list_learns_its_shape_from_the_loop_that_fills_it():

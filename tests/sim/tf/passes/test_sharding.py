@@ -100,7 +100,7 @@ def test_manual_sharding_runs_only_on_one_core():
     [
         ([(2, 1), (1, 2)], 2, "partitioned differently"),
         ([(2, 1), (2, 1)], 4, "has 2 pieces, but a replica of cluster 'c' has 4 cores"),
-        ([(3, 1), (3, 1)], 2, "product must be the number of pieces"),
+        ([(3, 1), (3, 1)], 2, "make their product the number of pieces"),
     ],
 )
 def test_pieces_that_do_not_fit_are_refused(dims, cores, message):
