@@ -2,7 +2,9 @@
 
 import os
 import socket
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import psutil
@@ -15,11 +17,21 @@ EMBEDDED_FOLDER = "/tmp/tpusim-"  # Socket paths are limited to about 100 bytes,
 _ANSWER_SECONDS = 10
 
 
-def local_raylets() -> list[list[str]]:
-    """Their command lines, newest first. Those of embedded instances are nobody else's to use."""
-    found = [each.info for each in psutil.process_iter(["name", "create_time", "cmdline"], ad_value=[])]
+class Raylet(NamedTuple):
+    head: str
+    environment: Mapping[str, str]  # Empty if another user started it.
+
+
+def local_raylets() -> list[Raylet]:
+    """Newest first. Those of embedded instances are nobody else's to use."""
+    found = (each.info for each in psutil.process_iter(["name", "create_time", "cmdline", "environ"], ad_value={}))
     raylets = sorted((each for each in found if each["name"] == "raylet"), key=lambda each: -each["create_time"])
-    return [each["cmdline"] for each in raylets if EMBEDDED_FOLDER not in " ".join(each["cmdline"])]
+    return [
+        Raylet(word.partition("=")[2], each["environ"])
+        for each in raylets
+        for word in each["cmdline"]
+        if word.startswith("--gcs-address=") and EMBEDDED_FOLDER not in " ".join(each["cmdline"])
+    ]
 
 
 def find_head(address: str) -> str:
@@ -27,10 +39,8 @@ def find_head(address: str) -> str:
         address = os.environ.get("RAY_ADDRESS") or address
     if address != "auto":
         return address
-    for words in local_raylets():
-        for word in words:
-            if word.startswith("--gcs-address="):
-                return word.partition("=")[2]
+    if raylets := local_raylets():
+        return raylets[0].head
     raise InputError(f"No Ray cluster was found on this machine. {FORM}")
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from importlib import import_module
 from importlib.metadata import version
@@ -48,13 +48,20 @@ def _explain_failure(address: str, cause: BaseException) -> str:
     if not isinstance(cause, AuthenticationError) and AuthenticationError.__name__ not in str(cause):
         reason = " ".join(str(cause).partition("Traceback")[0].split())
         return f"Cannot join a Ray cluster at {address}: {reason.rstrip('.')}. {FORM}"
-    remedy = "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head."
-    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
-        return f"The Ray cluster at {address} wants its token. {remedy}"
-    return (  # Ray refuses alike whichever side wants a token.
-        f"The Ray cluster at {address} and this process share no token. {remedy} If the cluster has authentication "
-        "off, so that anyone who reaches it can run code on it, set RAY_AUTH_MODE=disabled to join it as it is."
-    )
+    wants_token = "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head."
+    is_off = "authentication off, so anyone who reaches it can run code on it. Set RAY_AUTH_MODE=disabled to join it."
+    # Ray refuses alike whichever side wants a token, but the cluster's node on this machine shows which.
+    port = split_address(address)[1]
+    nodes = [each.environment for each in local_raylets() if each.environment and split_address(each.head)[1] == port]
+    if _has_authentication_off(os.environ) or (nodes and not _has_authentication_off(nodes[0])):
+        return f"The Ray cluster at {address} wants its token. {wants_token}"
+    if nodes:
+        return f"The Ray cluster at {address} has {is_off}"
+    return f"The Ray cluster at {address} and this process share no token. {wants_token} Or else it has {is_off}"
+
+
+def _has_authentication_off(environment: Mapping[str, str]) -> bool:
+    return environment.get("RAY_AUTH_MODE", "").lower() == "disabled"
 
 
 def watch_head(address: str, sentry: Sentry, cleanup: ExitStack) -> None:
