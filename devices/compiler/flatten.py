@@ -58,7 +58,6 @@ class Flattened:
         self._purity = purity
         self._operations: list[Operation] = []
         arguments = [tree_of(type_, self._allocate) for type_ in computation.parameter_types]
-        self.argument_count = len(self.types)
         self.results = leaves(inline(computation, arguments, self._add))
         self.operations = self._live_operations()
 
