@@ -71,6 +71,8 @@ def _misaddressed(stall: Stall) -> Iterator[tuple[str, str]]:
     for wait in stall.waiting(Direction.TO_HOST):
         channel, key = wait.channel, transfer_key(wait.channel.key)
         keys = stall.core_keys.get(channel.core)
+        if any(each.core == channel.core for each in stall.on_results):
+            continue  # Its program has yet to start.
         if keys is None:
             yield (
                 f"the host waits on {key}, but no program was launched on core {channel.core}.",
@@ -153,6 +155,12 @@ def _cycles(stall: Stall) -> Iterator[tuple[str, str]]:
             )
     blocked = stall.blocked_cores
     for meeting, arrived, missing in stall.meetings():
+        for result in (each for each in stall.on_results if each.core in missing and each.maker in arrived):
+            yield (
+                f"a cycle: core {result.maker} reached {meeting.place}, while core {result.core} cannot start "
+                f"{result.place} without a result of core {result.maker}.",
+                "launch the program that makes the result on all its cores before any program that takes it.",
+            )
         yield (
             f"a cycle: {name_cores(arrived)} reached {meeting.place}, while core {missing[0]} reached "
             f"{blocked[missing[0]]}.",

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tpusim.channels.keys import Channel, Direction, transfer_key
@@ -15,6 +15,7 @@ class ChannelWait:
     channel: Channel
     place: str
     received: int = 0
+    host: int = 0  # If the receiving end is a host's.
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ class Stall:
     on_launches: tuple[LaunchWait, ...] = ()
     at_barriers: tuple[BarrierWait, ...] = ()
     owners: Sequence[int] = ()  # The host of each core, unless one host drives them all.
+    elsewhere: Mapping[int, str] = field(default_factory=dict)  # What other hosts are doing, as a predicate.
 
     def waiting(self, direction: Direction) -> list[ChannelWait]:
         return [wait for wait in self.on_channels if wait.channel.direction is direction]
@@ -153,10 +155,10 @@ class Stall:
 
     def doing(self, hosts: Sequence[int]) -> str:
         """'host 1 waits at ...', of the first of these hosts."""
-        on_channels = (w for w in self.waiting(Direction.TO_HOST) if hosts[0] in self.hosts_of([w.channel.core]))
-        others: list[LaunchWait | BarrierWait] = [*self.at_barriers, *self.on_launches]
-        places = [*(wait.place for wait in others if wait.host == hosts[0]), *(wait.place for wait in on_channels)]
-        return f"host {hosts[0]} waits at {places[0]}" if places else f"host {hosts[0]} has nothing left to do"
+        waits: list[LaunchWait | BarrierWait | ChannelWait] = [*self.at_barriers, *self.on_launches]
+        places = [wait.place for wait in (*waits, *self.waiting(Direction.TO_HOST)) if wait.host == hosts[0]]
+        doing = f"waits at {places[0]}" if places else self.elsewhere.get(hosts[0], "has nothing left to do")
+        return f"host {hosts[0]} {doing}"
 
 
 def name_cores(cores: Iterable[int]) -> str:
@@ -188,11 +190,13 @@ def wait_graph(stall: Stall) -> list[Wait]:
 def _on_channels(stall: Stall) -> Iterator[Wait]:
     alike = defaultdict(list)
     for wait in stall.on_channels:
-        alike[wait.channel.direction, transfer_key(wait.channel.key), wait.place].append(wait.channel.core)
-    for (direction, key, place), cores in alike.items():
-        ends: list[End] = [HostEnd(stall.hosts_of(cores)), _cores(cores)]
-        waiter, awaited = ends if direction is Direction.TO_HOST else reversed(ends)
-        yield Wait(waiter, awaited, key, place)
+        alike[wait.channel.direction, transfer_key(wait.channel.key), wait.place].append(wait)
+    for (direction, key, place), waits in alike.items():
+        cores = _cores(wait.channel.core for wait in waits)
+        if direction is Direction.TO_CORE:
+            yield Wait(cores, HostEnd(stall.hosts_of(cores.numbers)), key, place)
+        else:
+            yield Wait(HostEnd(tuple(sorted({wait.host for wait in waits if stall.owners}))), cores, key, place)
 
 
 def _on_launches(stall: Stall) -> Iterator[Wait]:

@@ -40,21 +40,21 @@ def unseal(envelope: Envelope) -> tuple[Any, Any]:
 class Ticket(NamedTuple):
     """It stands for a collective's payload, which waits in the object store until another core's actor fetches it."""
 
-    parcel: Any
+    holder: Any  # The sealed payloads of one process, or a reference to them.
     key: int
 
 
 def stow(payloads: Mapping[int, Payload]) -> dict[int, Ticket]:
     """One object for them all."""
     is_tiny = all(sum(array.nbytes for array in payload) <= _RIDING_BYTES_MAX for payload in payloads.values())
-    parcel = seal(payloads) if is_tiny else ray.put(seal(payloads))
-    return {key: Ticket(parcel, key) for key in payloads}
+    holder = seal(payloads) if is_tiny else ray.put(seal(payloads))
+    return {key: Ticket(holder, key) for key in payloads}
 
 
 def fetch(tickets: Mapping[Any, Ticket]) -> dict[Any, Payload]:
     """Each object is fetched once, and all of them side by side."""
-    parcels = dict.fromkeys(ticket.parcel for ticket in tickets.values())
-    stored = [parcel for parcel in parcels if isinstance(parcel, ray.ObjectRef)]
+    holders = dict.fromkeys(ticket.holder for ticket in tickets.values())
+    stored = [holder for holder in holders if isinstance(holder, ray.ObjectRef)]
     envelopes = dict(zip(stored, ray.get(stored), strict=True)) if stored else {}
-    opened = {parcel: unseal(envelopes.get(parcel, parcel))[0] for parcel in parcels}
-    return {name: opened[ticket.parcel][ticket.key] for name, ticket in tickets.items()}
+    opened = {holder: unseal(envelopes.get(holder, holder))[0] for holder in holders}
+    return {name: opened[ticket.holder][ticket.key] for name, ticket in tickets.items()}

@@ -35,7 +35,7 @@ from tpusim.devices.cost.memory import check_fits
 from tpusim.devices.cost.network import collective_seconds
 from tpusim.devices.hardware.slices import Slice
 from tpusim.devices.hlo.types import Array
-from tpusim.devices.machine.gangs import Gangs
+from tpusim.devices.machine.gangs import Gangs, needs_other_hosts
 from tpusim.devices.machine.injection import Injector
 from tpusim.devices.machine.ledger import Ledger
 from tpusim.devices.machine.loading import Loader
@@ -105,7 +105,7 @@ class Dispatcher:
         self._injector = injector
         self._observer = observer
         self._listener = listener
-        self._gangs = Gangs()
+        self.gangs = Gangs()
         self._starved: set[int] = set()  # The cores whose next launch takes a pending result.
         self._states: dict[int, _CoreState] = {}
         self._loader = Loader(cores)
@@ -128,7 +128,7 @@ class Dispatcher:
 
     def collective_waits(self) -> tuple[CollectiveWait, ...]:
         waits = (state.wait for _, state in sorted(self._states.items()) if isinstance(state.wait, CollectiveWait))
-        return tuple(replace(wait, unlaunched=self._gangs.absent(self.running(wait.core).gang)) for wait in waits)
+        return tuple(replace(wait, unlaunched=self.gangs.absent(self.running(wait.core).gang)) for wait in waits)
 
     def result_waits(self) -> tuple[ResultWait, ...]:
         makers = {m: core for core, state in self._states.items() for part in state.queue for m in part.results}
@@ -139,17 +139,26 @@ class Dispatcher:
             if isinstance(argument, Mirror) and argument in makers
         )
 
-    def check_alive(self, launch: Launch) -> None:
-        self._injector.begin_step([assignment.core for assignment in launch.assignments])
-        for assignment in launch.assignments:
-            self._injector.check_alive(assignment.core, launch.at.seconds)
+    def refusal(self, launch: Launch, checks_memory: bool = True) -> Fault | None:
+        """Why its cores cannot take it. That is raised, unless other hosts' parts have to hear of it."""
+        try:
+            for assignment in launch.assignments if checks_memory else ():
+                self._check_memory(assignment, launch.place)
+            self._injector.begin_step([assignment.core for assignment in launch.assignments])
+            for assignment in launch.assignments:
+                self._injector.check_alive(assignment.core, launch.at.seconds)
+        except Fault as fault:
+            if not needs_other_hosts(launch):
+                raise
+            return fault.copy()
+        return None
 
-    def submit(self, launch: Launch, host: int = 0, job: Job[Any] | None = None) -> Submission:
+    def submit(self, launch: Launch, refusal: Fault | None, host: int = 0, job: Job[Any] | None = None) -> Submission:
         """Queue it on all its cores at once, so that every core sees launches in one order."""
         assignments = launch.assignments
         self._loader.load(assignments)
         number = self._ledger.launches = self._ledger.launches + 1
-        gang, fault = self._gangs.join(launch, number)
+        gang, gang_fault = self.gangs.join(launch, number)
         submission = Submission(
             host=host,
             ends_at=launch.at,
@@ -167,10 +176,11 @@ class Dispatcher:
         self._listener.on_accepted(submission)
         for assignment, participant, results in zip(assignments, launch.participants, submission.result, strict=True):
             self._state(assignment.core).queue.append(_Part(submission, assignment, participant, results))
-        if fault:
+        if fault := refusal or gang_fault or submission.fault_of_arguments():
             self._listener.on_error(submission, fault.copy(), False)
-        for assignment in assignments:
-            self._start(assignment.core)
+        else:
+            for assignment in assignments:
+                self._start(assignment.core)
         return submission
 
     def send(self, channel: Channel, arrays: Sequence[Array], now: float, sender: str) -> None:
@@ -205,16 +215,19 @@ class Dispatcher:
 
     def spoil(self, failed: Submission) -> None:
         assert failed.fault is not None
-        self._gangs.fail(failed.gang, failed.fault)
+        self.gangs.fail(failed.gang, failed.fault)
         for mirror in (mirror for results in failed.result for mirror in results):
             mirror.value, mirror.buffers, mirror.ready_at, mirror.fault = None, {}, math.inf, failed.fault
 
     def drop_failed(self) -> set[int]:
-        """Take failed launches off the cores. Gives the cores that this leaves idle, and so without their messages."""
-        used = {assignment.core for each in self.pending if each.fault for assignment in each.launch.assignments}
-        for core in sorted(used):
+        """Take failed launches off the cores. Gives the cores that lose their messages."""
+        failed = [each for each in self.pending if each.fault]
+        used = {a.core for each in failed if not each.fault_of_arguments() for a in each.launch.assignments}
+        for core in sorted({assignment.core for each in failed for assignment in each.launch.assignments}):
             state = self._state(core)
             if state.queue and state.queue[0].submission.fault:
+                if state.is_started:
+                    used.add(core)
                 if state.advancing:
                     with suppress(DeviceLost):
                         state.advancing()
@@ -239,7 +252,7 @@ class Dispatcher:
             self._states[core] = _CoreState(Link(self._tpu.chip))
         return self._states[core]
 
-    def check_memory(self, assignment: Assignment, place: str) -> None:
+    def _check_memory(self, assignment: Assignment, place: str) -> None:
         core, memory, others = assignment.core, assignment.executable.memory, self._other_bytes(assignment)
         self._ledger.note_memory(memory.argument_bytes, memory.peak_bytes + others)
         check_fits(memory, others, self._tpu.chip, f"{place} on core {core}")
@@ -271,8 +284,6 @@ class Dispatcher:
         mirrors = [each for each in assignment.arguments if isinstance(each, Mirror)]
         if (issued_at := max([launch.at.seconds, *[each.ready_at for each in mirrors]])) == math.inf:
             self._starved.add(core)
-            if fault := next((each.fault for each in mirrors if each.fault), None):
-                self._listener.on_error(submission, fault.copy(), False)
             return
         self._starved.discard(core)
         state.is_started, state.sent_keys = True, executable.sent_keys

@@ -26,7 +26,7 @@ class Gangs:
 
     def join(self, launch: Launch, number: int) -> tuple[int, Fault | None]:
         """Its gang, and the fault that has already ended that."""
-        if not launch.cores or not _needs_other_hosts(launch):
+        if not needs_other_hosts(launch):
             return number, None
         own = [assignment.core for assignment in launch.assignments]
         member = launch.cores, min(own)
@@ -38,6 +38,11 @@ class Gangs:
             del self._forming[key]
         return gang.number, gang.fault
 
+    def start_again(self) -> None:
+        """After a hang, when the hosts' counts may differ."""
+        self._joined.clear()
+        self._forming.clear()
+
     def absent(self, number: int) -> tuple[int, ...]:
         return next((tuple(sorted(each.absent)) for each in self._forming.values() if each.number == number), ())
 
@@ -47,7 +52,9 @@ class Gangs:
                 gang.fault = fault
 
 
-def _needs_other_hosts(launch: Launch) -> bool:
+def needs_other_hosts(launch: Launch) -> bool:
+    if not launch.cores:
+        return False
     own = set(launch.participants)
     exchanges = (each for program in {a.executable for a in launch.assignments} for each in program.exchanges)
     return any(not (own.issuperset(group) or own.isdisjoint(group)) for each in exchanges for group in each.groups)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tpusim.channels.collectives import Meetings
-from tpusim.channels.faults import ChannelError
+from tpusim.channels.faults import ChannelError, Deadlock, Fault, RuntimeFault
 from tpusim.channels.messages import Message, check_message
 from tpusim.channels.rendezvous import Queues
 from tpusim.channels.waits import BarrierWait, ChannelWait
@@ -72,9 +72,11 @@ class Hosts:
         self._runnable: deque[tuple[_Strand, Any]] = deque()
         self._parked: list[tuple[_Strand, Effect]] = []  # Effects that were not ready.
         self._barriers: Meetings[tuple[_Strand, Barrier]] = Meetings()
+        self._last_faults: dict[int, Fault] = {}  # Of the hosts that have started nothing since.
 
     def start(self, task: Task[Any], job: Job[Any]) -> None:
         self.jobs[job] = None
+        self._last_faults.pop(job.host, None)
         self._resume(_Strand(task, job), None)
 
     def pass_time(self, until: float, host: int) -> None:
@@ -95,6 +97,7 @@ class Hosts:
             self._complete(getting)
 
     def drop_failed(self) -> None:
+        self._last_faults |= {j.host: j.fault for j in self.jobs if j.fault and not isinstance(j.fault, Deadlock)}
         self.jobs = {job: None for job in self.jobs if not job.is_over}
         self._getters.discard(lambda _, getter: getter[0].strand.job.is_over)
         self._parked = [each for each in self._parked if not each[0].job.is_over]
@@ -103,13 +106,19 @@ class Hosts:
             self._runnable.remove(entry)
 
     def channel_waits(self) -> Iterator[ChannelWait]:
-        return (ChannelWait(channel, getting.request.place) for channel, (getting, _) in self._getters)
+        for channel, (getting, _) in self._getters:
+            yield ChannelWait(channel, getting.request.place, host=getting.strand.job.host)
 
     def barrier_waits(self) -> Iterator[BarrierWait]:
         return (BarrierWait(strand.job.host, at.name, at.hosts, at.place) for strand, at in self._barriers)
 
     def starved_places(self) -> list[str]:
         return list(dict.fromkeys(effect.place for _, effect in self._parked))
+
+    def elsewhere(self) -> dict[int, str]:
+        """What the hosts are doing that wait for no core and no barrier."""
+        ended = {host: f"ended with a fault ({fault.findings[0].cause})" for host, fault in self._last_faults.items()}
+        return ended | {strand.job.host: f"waits at {effect.place}" for strand, effect in self._parked}
 
     def _resume(self, strand: _Strand, reply: Any) -> None:
         """Run tasks up to their next timed request. A queue keeps deep families off Python's stack."""
@@ -238,6 +247,12 @@ class Hosts:
 
     def _meet(self, strand: _Strand, barrier: Barrier) -> None:
         signature = barrier.name, barrier.hosts
+        if any(other.job.host == strand.job.host and (at.name, at.hosts) == signature for other, at in self._barriers):
+            raise RuntimeFault(
+                f"At {barrier.place}, host {strand.job.host} is already waiting at the barrier '{barrier.name}'.",
+                remedy="give each barrier that can be open at one time its own name.",
+                places=[barrier.place],
+            )
         if arrivals := self._barriers.arrive(strand.job.host, barrier.hosts, signature, (strand, barrier)):
             met_at = max(each.at for _, each in arrivals)
             for member, _ in arrivals:

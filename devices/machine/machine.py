@@ -15,14 +15,16 @@ task with all that it forks. Neither blocks. Work goes on only inside `run_until
     a result  pending -> ready     its own core has finished
               either -> failed     its launch has failed
 
-1. A core runs launches in the order of their submission. Each stream of a core has a clock, and so does each host. Time
-   passes from one clock to another only with a message, a result, a collective or a barrier.
+1. A core runs launches one at a time, in the order of their submission. Its streams overlap only in simulated time.
+   Each has a clock, and so does each host. Time passes between clocks only with a message, a result, a collective or a
+   barrier.
 2. Each core belongs to one host. A host may launch just its own part of a program; gangs.py says which launches of
    other hosts that part meets in its collectives.
 3. The scheduler alone chooses what happens next.
-4. A fault ends the work in which it arose, and what depends on that: the jobs that wait for a launch, a job's own
-   launches, the launches that take a failed result, and the rest of a gang. A core that is left
-   with no launch loses its queued messages. All else goes on, and buffers stay.
+4. A fault ends the work in which it arose, and the pending work that depends on that: the jobs that wait for a launch,
+   a job's own launches, the launches that take a failed result, and a gang's other parts, even those yet to be given.
+   A core that is left with no launch loses its queued messages, unless it had only been waiting for a failed result.
+   All else goes on, and buffers stay.
 5. If the scheduler has nothing left while a host waits, that is a hang. It ends all work, and so does an interrupt or
    the loss of a process.
 """
@@ -88,12 +90,9 @@ class Machine:
         return next(self._scopes)
 
     def submit(self, launch: Launch, job: Job[Any] | None = None) -> Submission:
-        """Raises at once if a core has no room for it, or has been preempted."""
-        for assignment in launch.assignments:
-            self._dispatcher.check_memory(assignment, launch.place)
-        self._dispatcher.check_alive(launch)
+        """If a core has no room for it or has been preempted, that is raised at once, or else ends its gang."""
         host = self._owners[launch.assignments[0].core] if self._owners else 0
-        return self._guarded(self._dispatcher.submit, launch, host, job)
+        return self._guarded(self._dispatcher.submit, launch, self._dispatcher.refusal(launch), host, job)
 
     def start(self, task: Task[Result], host: int = 0) -> Job[Result]:
         job = Job(host=host, ends_at=self.now(host), result=cast(Result, None))
@@ -149,14 +148,16 @@ class Machine:
         return [*self._hosts.jobs, *self._dispatcher.pending]
 
     def _hang(self, awaited: Work[Any]) -> None:
-        if places := self._hosts.starved_places():
-            self._fail(self._pending(), Deadlock(*map(starved, places)))
-            return
+        findings = [starved(place) for place in self._hosts.starved_places()]
         stall = self._stall(awaited)
-        self.waits = wait_graph(stall)
-        if self.ledger.timeline:
-            self.ledger.timeline.add_hang(stall, self.ledger.clocks, self.host_seconds)
-        self._fail(self._pending(), explain(stall))
+        # With one host, whatever else waits is only a symptom of its starving.
+        if (not findings or self._owners) and (waits := wait_graph(stall)):
+            self.waits = waits
+            if self.ledger.timeline:
+                self.ledger.timeline.add_hang(stall, self.ledger.clocks, self.host_seconds)
+            findings += explain(stall).findings
+        self._fail(self._pending(), Deadlock(*findings))
+        self._dispatcher.gangs.start_again()
 
     def _stall(self, awaited: Work[Any]) -> Stall:
         dispatcher, received = self._dispatcher, self.ledger.received
@@ -177,6 +178,7 @@ class Machine:
             tuple(on_launches),
             tuple(self._hosts.barrier_waits()),
             self._owners,
+            self._hosts.elsewhere(),
         )
 
     def _fail(self, roots: Iterable[Work[Any]], fault: Fault, raised_by_core: bool = False) -> None:
@@ -218,7 +220,7 @@ class Machine:
             known = len(ended)
             for each in self._dispatcher.pending:
                 if not each.is_over and (
-                    each.gang in gangs or (each.job and each.job.fault) or each.takes_failed_result()
+                    each.gang in gangs or (each.job and each.job.fault) or each.fault_of_arguments()
                 ):
                     mark(each)
         return ended

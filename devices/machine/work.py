@@ -52,9 +52,9 @@ class Submission(Work[list[list[Mirror]]]):
     waiters: list[Waiter] = field(default_factory=list)
     groups: dict[tuple[str, int], tuple[int, ...]] = field(default_factory=dict)  # The cores of each collective.
 
-    def takes_failed_result(self) -> bool:
+    def fault_of_arguments(self) -> Fault | None:
         arguments = (each for assignment in self.launch.assignments for each in assignment.arguments)
-        return any(isinstance(each, Mirror) and each.fault for each in arguments)
+        return next((each.fault for each in arguments if isinstance(each, Mirror) and each.fault), None)
 
     def cores_of(self, exchange: Exchange, group: tuple[int, ...]) -> tuple[int, ...]:
         key = exchange.signature, group[0]

@@ -63,13 +63,18 @@ def raising_on_sigterm() -> Iterator[None]:
         raise Terminated
 
     owner = os.getpid()
-    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+    if is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, terminate)
     try:
         yield
     finally:
         if signal.getsignal(signal.SIGTERM) is terminate:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def is_main_thread() -> bool:
+    """No other can set a signal's handler."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def _cause(interrupt: BaseException) -> tuple[int, str]:

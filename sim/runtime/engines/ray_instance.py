@@ -20,6 +20,7 @@ from tpusim.runtime.engines.caller_link import STOP_SIGNALS
 from tpusim.runtime.engines.joining import check_installations, hang_up_on, join, watch_head, watch_own_node
 from tpusim.runtime.engines.ray_settings import keeping_random_state, undoing_init
 from tpusim.runtime.engines.sentry import Sentry
+from tpusim.runtime.interrupts import is_main_thread
 from tpusim.support.settings import Settings
 
 _GOODBYE_TRIES = 10  # Of a second each.
@@ -82,7 +83,7 @@ class _SharedInstance:
 
             embedded = EmbeddedRay(sentry)
             cleanup.callback(embedded.stop, lambda: self._leave(sentry))
-            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and _is_main_thread():
+            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and is_main_thread():
                 self._before_termination(embedded.kill)
             with _uninterrupted(), keeping_random_state():
                 embedded.start()
@@ -122,20 +123,16 @@ class _SharedInstance:
     def _disconnect(self) -> None:
         atexit.unregister(self._disconnect)
         self._address, self._sentry, self.is_ours = None, None, False
-        if _is_main_thread() and signal.getsignal(signal.SIGTERM) is self._terminate:
+        if is_main_thread() and signal.getsignal(signal.SIGTERM) is self._terminate:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         with _uninterrupted(), keeping_random_state():
             self._cleanup.close()
 
 
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
 @contextmanager
 def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
     """Only the main thread can have signal handlers, so on any other this does nothing."""
-    previous = {number: signal.signal(number, handler) for number in numbers} if _is_main_thread() else {}
+    previous = {number: signal.signal(number, handler) for number in numbers} if is_main_thread() else {}
     try:
         yield
     finally:

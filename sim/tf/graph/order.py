@@ -36,11 +36,11 @@ def ancestors(by_name: Mapping[str, Node], roots: Iterable[str], *, control: boo
     return set(reachable(filter(by_name.__contains__, roots), sources))
 
 
-def descendants(nodes: Iterable[Node], roots: Iterable[str]) -> set[str]:
+def descendants(nodes: Iterable[Node], roots: Iterable[str], *, control: bool = True) -> set[str]:
     """The roots and all that depend on them, among nodes in topological order."""
     found = set(roots)
     for node in nodes:
-        if not found.isdisjoint(node.predecessors):
+        if not found.isdisjoint(node.predecessors if control else (ref.node for ref in node.inputs)):
             found.add(node.name)
     return found
 

@@ -5,7 +5,7 @@ from tpusim.channels.findings import Finding
 from tpusim.tf.graph.calls import reachable_functions
 from tpusim.tf.graph.ir import Body, Function, Graph, Node
 from tpusim.tf.graph.ops import make_node
-from tpusim.tf.graph.order import ancestors
+from tpusim.tf.graph.order import ancestors, descendants
 from tpusim.tf.graph.verify import describe
 from tpusim.tf.graph.vocabulary import CLUSTER, ORDINAL_PLACEHOLDER, SEQUENCER, TRANSFER_CORE
 from tpusim.tf.passes.clusters import Cluster, bodies, clusters_in, map_bodies
@@ -53,14 +53,6 @@ def _refusals(body: Body, graph: Graph) -> list[Finding]:
     return problems
 
 
-def _downstream(body: Body, root: str) -> list[Node]:
-    found = {root: body.by_name[root]}
-    for node in body.nodes:
-        if any(ref.node in found for ref in node.inputs):
-            found[node.name] = node
-    return list(found.values())
-
-
 def _adopt(body: Body, library: Library) -> Body:
     if not any(node.op in (_KEY_PLACEHOLDER, ORDINAL_PLACEHOLDER) for node in body.nodes):
         return body
@@ -69,8 +61,9 @@ def _adopt(body: Body, library: Library) -> Body:
     nodes, names = dict(body.by_name), Names(body.by_name)
     for node in body.nodes:
         if node.op == ORDINAL_PLACEHOLDER:
-            users = _downstream(body, node.name)
-            owners = {keys[name] for name in ancestors(body.by_name, (user.name for user in users)) if name in keys}
+            reached = descendants(body.nodes, [node.name], control=False)
+            users = [each for each in body.nodes if each.name in reached]
+            owners = {keys[name] for name in ancestors(body.by_name, reached) if name in keys}
             cluster = _checked(node, users, body, [clusters[name] for name in owners])
             for user in users:
                 nodes[user.name] = with_attrs(
@@ -79,8 +72,8 @@ def _adopt(body: Body, library: Library) -> Body:
     for key, cluster_name in keys.items():
         if body.by_name[key].op == _KEY_PLACEHOLDER:
             # What also needs the cluster's results comes after it in any case.
-            later = {node.name for node in _downstream(body, cluster_name)}
-            waits = [node.name for node in _downstream(body, key) if node.name not in later]
+            later, users_of_key = (descendants(body.nodes, [root], control=False) for root in (cluster_name, key))
+            waits = [node.name for node in body.nodes if node.name in users_of_key and node.name not in later]
             name = names.fresh(f"{cluster_name}_sequencer")
             nodes[name] = make_node(name, "NoOp", attrs={SEQUENCER: cluster_name.encode()}, control=waits)
     return Rewiring().finish(body, nodes.values())

@@ -85,7 +85,7 @@ def _through_the_core(halves: Halves, function: Function) -> Function:
         return all(inferred_shape(function, ref).is_known for ref in refs)
 
     for node in function.nodes:
-        detours = Rewiring()
+        via_core = Rewiring()
         for ref in dict.fromkeys(node.inputs) if on_host(node) and not is_static(outputs(node)) else ():
             source, dtype = function.by_name[ref.node], function.dtype(ref)
             is_in_group = on_host(source) and not is_static(source.inputs)
@@ -96,8 +96,8 @@ def _through_the_core(halves: Halves, function: Function) -> Function:
             ):
                 attrs = {"T": dtype, SHAPES: (inferred_shape(function, ref),)}
                 nodes.append(make_node(halves.names.fresh(f"{ref.node}/again"), "Identity", [ref], attrs))
-                detours.values[ref] = Ref(nodes[-1].name)
-        nodes.append(detours.apply(node))
+                via_core.values[ref] = Ref(nodes[-1].name)
+        nodes.append(via_core.apply(node))
     return replace(function, nodes=tuple(nodes))
 
 

@@ -9,6 +9,7 @@ from tpusim.channels.keys import INFEED, OUTFEED, Direction, transfer_key
 from tpusim.report.text import PLUMBING
 from tpusim.tf.graph.calls import CASE_OPS, IF_OPS, WHILE_OPS, called_functions, callee, reachable_functions
 from tpusim.tf.graph.ir import Graph, Node
+from tpusim.tf.graph.order import ancestors, descendants
 from tpusim.tf.host.clusters import Cluster, find_cluster
 from tpusim.tf.host.launch_ops import fallback_names
 from tpusim.tf.host.transfers import REPLICA_SUFFIX
@@ -56,16 +57,16 @@ def cluster_lanes(graph: Graph) -> Iterator[Lanes]:
         for launch, cluster in clusters.items():
             foreign = set().union(*serving.values()) - serving[launch]
             nodes = [node for node in on_host if node.name not in foreign]
-            led_to = _descendants(nodes, [launch.name]) if launch.op == "_XlaCompile" else set()
+            led_to = descendants(nodes, [launch.name]) if launch.op == "_XlaCompile" else set()
             ends = [launch.name, *(run.name for run in runs if not led_to.isdisjoint(run.predecessors))]
-            before, after = _ancestors(nodes, launch.predecessors), _descendants(nodes, ends)
-            yield _lanes(graph, nodes, cluster, before, serving[launch], after)
+            before = ancestors({node.name: node for node in nodes}, launch.predecessors)
+            yield _lanes(graph, nodes, cluster, before, serving[launch], descendants(nodes, ends))
 
 
 def _serving(nodes: Sequence[Node], launch: Node) -> set[str]:
     """What runs beside a launch: all that follows from its program key, and not from its end."""
     keys = [launch.inputs[0].node] if launch.op == "_Execute" else []
-    return _descendants(nodes, keys) - _descendants(nodes, [launch.name])
+    return descendants(nodes, keys) - descendants(nodes, [launch.name])
 
 
 def _lanes(
@@ -124,7 +125,7 @@ class _Walk:
         ordered: dict[Node, None] = {}
         for rank in sorted(set(ranks.values())):
             due = {name for name, each in ranks.items() if each == rank}
-            for names in (_ancestors(nodes, due) - due, due):
+            for names in (ancestors({node.name: node for node in nodes}, due) - due, due):
                 ordered.update((node, None) for node in nodes if node.name in names)
         return ordered | dict.fromkeys(nodes)
 
@@ -132,22 +133,6 @@ class _Walk:
 def _is_other_replica(node: Node) -> bool:
     found = REPLICA_SUFFIX.search(node.name)
     return bool(found and int(found[1]))
-
-
-def _ancestors(nodes: Sequence[Node], roots: Iterable[str]) -> set[str]:
-    names = set(roots)
-    for node in reversed(nodes):
-        if node.name in names:
-            names.update(node.predecessors)
-    return names
-
-
-def _descendants(nodes: Sequence[Node], roots: Iterable[str]) -> set[str]:
-    names = set(roots)
-    for node in nodes:
-        if not names.isdisjoint(node.predecessors):
-            names.add(node.name)
-    return names
 
 
 def _ends(node: Node) -> list[End]:

@@ -172,11 +172,8 @@ class _Replayer:
         if not own or not own.issubset(cores) or any(each.executable.grid.size != len(cores) for each in assignments):
             raise InputError("a launch does not fit its program")
         launch = Launch(Moment(event.at), assignments, event.scope, event.place, event.stream, cores=event.cores)
-        if self.compares_times:  # Another model might refuse what the recorded one let run.
-            for assignment in assignments:
-                self._dispatcher.check_memory(assignment, event.place)
-        self._dispatcher.check_alive(launch)
-        self._dispatcher.submit(launch)
+        # Another cost model might refuse what the recorded one let run.
+        self._dispatcher.submit(launch, self._dispatcher.refusal(launch, checks_memory=self.compares_times))
 
     def _assignment(self, assigned: Assigned) -> Assignment:
         executable, arguments = self._executable(assigned.program), list(map(self._argument, assigned.arguments))
@@ -240,6 +237,7 @@ class _Replayer:
             self._scheduler.run_until(lambda: any(self._unmatched.values()))
             for stream in filter(None, self._unmatched.values()):
                 raise self._comparison.unexpected(_as_seen(stream[0].observation, ()), step)
+            dispatcher.gangs.start_again()
         for submission in (each for each in dispatcher.pending if has_ended(each.number)):
             submission.is_over, submission.fault = True, Fault()
             dispatcher.spoil(submission)

@@ -100,6 +100,28 @@ def test_only_a_core_that_is_left_idle_loses_its_feed():
             machine.wait(machine.submit(launch(machine, fed(), {A: pair(0)})))
 
 
+def test_a_core_that_only_waited_for_a_failed_result_keeps_its_feed():
+    with two_hosts() as machine:
+        feed(machine, B, pair(2))
+        failing = machine.submit(launch(machine, fed(), {A: pair(0)}))
+        machine.submit(launch(machine, doubling(), {B: failing.result[0][0]}))
+        feed(machine, A, WRONG)
+        with pytest.raises(tpusim.ChannelError):
+            machine.wait(failing)
+        assert values(machine.wait(machine.submit(launch(machine, fed(), {B: pair(0)})))) == [2]
+
+
+def test_a_failed_result_is_refused_even_behind_a_launch_that_waits():
+    with two_hosts() as machine:
+        feed(machine, A, WRONG)
+        failed = machine.submit(launch(machine, fed(), {A: pair(0)}))
+        machine.run_until(lambda: failed.is_over)
+        waiting = machine.submit(launch(machine, fed(), {B: pair(0)}))
+        with pytest.raises(tpusim.ChannelError):
+            machine.wait(machine.submit(launch(machine, doubling(), {B: failed.result[0][0]})))
+        assert not waiting.is_over
+
+
 @pytest.mark.parametrize("is_late", [False, True])
 def test_one_hosts_fault_ends_the_others_part_and_is_no_hang(is_late):
     program = compiled(lambda x: control.all_reduce(control.infeed(x.builder, f32(2)), "add", (ALL,)), len(ALL))

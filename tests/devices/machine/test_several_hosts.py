@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pytest
 
 import tpusim
-from support.machines import ALL, OF_HOST, compiled, fed, launch, own_part, pair, summing, two_hosts, values
+from support.machines import ALL, OF_HOST, TPU, compiled, fed, launch, own_part, pair, summing, two_hosts, values
+from tpusim.channels.keys import OUTFEED, Channel, Direction
 from tpusim.channels.waits import BarrierEnd, CoreEnd, HostEnd
 from tpusim.devices.builder import control
-from tpusim.devices.machine.requests import Await, Barrier, Effect
+from tpusim.devices.machine.requests import Await, Barrier, Effect, Get
 
 EVERYONE = 11_111_111
 
@@ -131,3 +134,67 @@ def test_a_core_that_waits_for_its_host_names_that_host():
         pytest.raises(tpusim.Deadlock, match=f"core {OF_HOST[1][0]} waits for host 1 on infeed"),
     ):
         machine.wait(machine.submit(launch(machine, fed(), {OF_HOST[1][0]: pair(0)})))
+
+
+def test_a_refused_part_ends_its_gang_and_keeps_the_count():
+    huge = summing()
+    huge = replace(huge, memory=replace(huge.memory, peak_bytes=2 * TPU.chip.hbm_bytes))
+    with two_hosts() as machine:
+        parts = [machine.submit(own_part(machine, each, host)) for host, each in enumerate([summing(), huge])]
+        following = [machine.submit(own_part(machine, summing(), host)) for host in (1, 0)]
+        for part in parts:
+            with pytest.raises(tpusim.OutOfMemory):
+                machine.wait(part)
+        assert values(machine.wait(following[0])) == [EVERYONE] * 4
+
+
+def test_a_preempted_host_is_no_hang_for_the_other(tmp_path):
+    with two_hosts(record=tmp_path / "run", faults=("preempt_host:host=1",)) as machine:
+        machine.submit(own_part(machine, summing(), 1))
+        with pytest.raises(tpusim.DeviceLost, match="Host 1 was preempted") as lost:
+            machine.wait(machine.submit(own_part(machine, summing(), 0)))
+        machine.ending = lost.value
+    assert tpusim.replay(tmp_path / "run").status == "device_lost"
+
+
+def test_hosts_meet_again_after_a_hang(tmp_path):
+    with two_hosts(record=tmp_path / "run") as machine:
+        with pytest.raises(tpusim.Deadlock):
+            machine.wait(machine.submit(own_part(machine, summing(), 0)))
+        for part in [machine.submit(own_part(machine, summing(), host)) for host in (0, 1)]:
+            assert values(machine.wait(part)) == [EVERYONE] * 4
+    replayed = tpusim.replay(tmp_path / "run")
+    assert (replayed.status, replayed.digest) == ("ok", machine.report.digest)
+
+
+def meet(machine, host):
+    yield Barrier(machine.now(host), "sync", (0, 1), f"sync on {host}")
+
+
+def test_a_host_cannot_be_at_one_barrier_twice():
+    with two_hosts() as machine:
+        first, second, other = (machine.start(meet(machine, host), host) for host in (0, 0, 1))
+        with pytest.raises(tpusim.RuntimeFault, match="host 0 is already waiting"):
+            machine.wait(second)
+        assert (machine.wait(first), machine.wait(other)) == (None, None)
+
+
+def test_a_hang_says_what_became_of_the_absent_host():
+    def fail(machine):
+        yield Effect(machine.now(1), lambda: 1 / 0, "divide")
+
+    def starve(machine):
+        yield Effect(machine.now(1), lambda: None, "unstage", is_ready=lambda: False)
+
+    def dequeue(machine):
+        yield Get(machine.now(1), [(Channel(OUTFEED, OF_HOST[0][0], Direction.TO_HOST), [])], "dequeue")
+
+    for task, expected in [
+        (fail, r"host 1 ended with a fault \(ZeroDivisionError.*never reached the barrier"),
+        (starve, r"(?s)unstage waits on the host.*host 1 waits at unstage, and never reached the barrier"),
+        (dequeue, f"host 1 waits for core {OF_HOST[0][0]} on outfeed, at dequeue"),
+    ]:
+        with two_hosts() as machine:
+            machine.start(task(machine), 1)
+            with pytest.raises(tpusim.Deadlock, match=expected):
+                machine.wait(machine.start(meet(machine, 0), 0))

@@ -67,6 +67,10 @@ def _power(base: Any, exponent: Any) -> Tensor:
 
 def _round(a: Any, decimals: int = 0) -> Any:
     tensor = as_tensor(a)
+    if category(tensor.dtype) == COMPLEX:
+        real = DType.of(np.finfo(tensor.dtype).dtype)
+        parts = (_round(apply(op, tensor, Tout=real), decimals) for op in ("Real", "Imag"))
+        return apply("Complex", *parts, Tout=DType.of(tensor.dtype))
     if decimals == 0 or (decimals > 0 and category(tensor.dtype) < REAL):
         return _rounding("Round", tensor)
     return cast(_rounding("Round", tensor * 10.0**decimals) / 10.0**decimals, tensor.dtype)

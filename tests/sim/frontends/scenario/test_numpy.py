@@ -116,6 +116,7 @@ def test_matmul(shapes):
         lambda x: [2 - x, 1 / x, 2**x, x**2, x**3, x % 2, x // 2, ~(x > 0) & (x < -1), np.ones(4) * x, np.eye(3) @ x],
         lambda x: [x * np.size(x) + np.ndim(x) + np.shape(x)[0] + len(x), x.astype(int), np.astype(x, bool)],
         lambda x: [abs(x + 1j), (x * 1j).sum(), np.logaddexp(x - np.inf, -np.inf), x.var(ddof=1)],
+        lambda x: [np.round(x * (3 + 7j)), np.round(x * (3 + 7j), 1)],
     ],
 )
 def test_functions(function):
