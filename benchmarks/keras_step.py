@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import tpusim
+from tpusim.devices.executors.allocator import claim_allocator
 from tpusim.tf.private import without_autotuning
 
 REPLICAS = 8
@@ -77,7 +78,9 @@ def time_mirrored(name: str, steps: int) -> tuple[float, float]:
         return time_steps(mirrored, WORKLOADS[name], steps)
 
 
-def time_simulated(name: str, steps: int, executor: str) -> tuple[float, float]:
+def time_simulated(name: str, steps: int, executor: str, as_library: bool) -> tuple[float, float]:
+    if not as_library:
+        claim_allocator()  # As `tpusim run` does.
     with tpusim.simulate_tensorflow("v3-8", executor=executor):
         return time_steps(tf.distribute.TPUStrategy(), WORKLOADS[name], steps)
 
@@ -92,11 +95,12 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--executor", default="auto")
+    parser.add_argument("--library", action="store_true", help="leave the allocator alone, as tpusim does in a caller")
     options = parser.parse_args()
     print(f"{'workload':<12}{'mirrored ms':>12}{'tpusim ms':>11}{'ratio':>7}{'ratio of CPU time':>19}")
     for name in options.workloads:
         peer_wall, peer_cpu = in_new_process(time_mirrored, name, options.steps)
-        wall, cpu_time = in_new_process(time_simulated, name, options.steps, options.executor)
+        wall, cpu_time = in_new_process(time_simulated, name, options.steps, options.executor, options.library)
         ratios = f"{wall / peer_wall:>7.2f}{cpu_time / peer_cpu:>19.2f}"
         print(f"{name:<12}{peer_wall * 1e3:>12.1f}{wall * 1e3:>11.1f}{ratios}", flush=True)
 
