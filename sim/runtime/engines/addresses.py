@@ -24,8 +24,12 @@ class Raylet(NamedTuple):
 
 def local_raylets() -> list[Raylet]:
     """Newest first. Those of embedded instances are nobody else's to use."""
-    found = (each.info for each in psutil.process_iter(["name", "create_time", "cmdline", "environ"], ad_value={}))
-    raylets = sorted((each for each in found if each["name"] == "raylet"), key=lambda each: -each["create_time"])
+    raylets = []
+    for process in psutil.process_iter(["name"]):
+        if process.info["name"] == "raylet":
+            with suppress(psutil.NoSuchProcess):
+                raylets.append(process.as_dict(["create_time", "cmdline", "environ"], ad_value={}))
+    raylets.sort(key=lambda each: -each["create_time"])
     return [
         Raylet(word.partition("=")[2], each["environ"])
         for each in raylets
