@@ -1,14 +1,14 @@
 """A steady Keras training step on a simulated v3-8, against MirroredStrategy on eight CPU devices.
 
-Same model and data, each in a new process, since both tune the memory allocator. Needs the `tensorflow` extra.
+Same model and data, each in a new process, since both tune the memory allocator. The two take short turns, since a
+shared machine's speed drifts. Needs the `tensorflow` extra.
 """
 
 import argparse
 import multiprocessing
-import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import keras
@@ -20,7 +20,7 @@ from tpusim.devices.executors.allocator import claim_allocator
 from tpusim.tf.private import without_autotuning
 
 REPLICAS = 8
-WARM_UP_STEPS = 5
+WARM_UP_STEPS, TIMED_STEPS = 3, 7  # Of each turn.
 layers = keras.layers
 
 
@@ -50,8 +50,8 @@ WORKLOADS = {
 }
 
 
-def time_steps(strategy: Any, workload: Workload, steps: int) -> tuple[float, float]:
-    """The median wall-clock and CPU seconds from the end of one step of `fit` to the end of the next."""
+def train(strategy: Any, workload: Workload, turns: int, pipe: Connection) -> None:
+    """Sends each turn's median wall-clock and CPU seconds from the end of one step of `fit` to the end of the next."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(workload.batch, *workload.example_shape)).astype(np.float32)
     data = tf.data.Dataset.from_tensors((x, rng.integers(0, 10, workload.batch).astype(np.int32))).repeat()
@@ -64,45 +64,64 @@ def time_steps(strategy: Any, workload: Workload, steps: int) -> tuple[float, fl
     class Clock(keras.callbacks.Callback):
         def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
             ends.append((time.perf_counter(), time.process_time()))
+            if len(ends) == WARM_UP_STEPS + TIMED_STEPS:
+                pipe.send(np.median(np.diff(ends[WARM_UP_STEPS - 1 :], axis=0), axis=0))
+                ends.clear()
+                pipe.recv()
 
-    model.fit(data, steps_per_epoch=WARM_UP_STEPS + steps, verbose=0, shuffle=False, callbacks=[Clock()])
-    wall, cpu = np.diff(ends[WARM_UP_STEPS - 1 :], axis=0).T
-    return statistics.median(wall), statistics.median(cpu)
+    model.fit(
+        data, steps_per_epoch=turns * (WARM_UP_STEPS + TIMED_STEPS), verbose=0, shuffle=False, callbacks=[Clock()]
+    )
 
 
-def time_mirrored(name: str, steps: int) -> tuple[float, float]:
+def train_mirrored(name: str, options: argparse.Namespace, pipe: Connection) -> None:
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * REPLICAS)
     mirrored = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(REPLICAS)])
     with without_autotuning():  # As under tpusim.
-        return time_steps(mirrored, WORKLOADS[name], steps)
+        train(mirrored, WORKLOADS[name], options.turns, pipe)
 
 
-def time_simulated(name: str, steps: int, executor: str, as_library: bool) -> tuple[float, float]:
-    if not as_library:
+def train_simulated(name: str, options: argparse.Namespace, pipe: Connection) -> None:
+    if not options.library:
         claim_allocator()  # As `tpusim run` does.
-    with tpusim.simulate_tensorflow("v3-8", executor=executor):
-        return time_steps(tf.distribute.TPUStrategy(), WORKLOADS[name], steps)
+    with tpusim.simulate_tensorflow("v3-8", executor=options.executor):
+        train(tf.distribute.TPUStrategy(), WORKLOADS[name], options.turns, pipe)
 
 
-def in_new_process(function: Callable[..., tuple[float, float]], *arguments: Any) -> tuple[float, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
+def time_in_turns(name: str, options: argparse.Namespace) -> Any:
+    """By side, clock and turn."""
+    context, sides, seconds = multiprocessing.get_context("spawn"), [], []
+    for side in train_mirrored, train_simulated:
+        near, far = context.Pipe()
+        process = context.Process(target=side, args=(name, options, far), daemon=True)
+        process.start()
+        far.close()
+        sides.append((process, near))
+        seconds.append([near.recv()])
+    for _ in range(options.turns - 1):
+        for (_, pipe), own in zip(sides, seconds, strict=True):
+            pipe.send(None)
+            own.append(pipe.recv())
+    for process, pipe in sides:
+        pipe.send(None)
+        process.join()
+    return np.transpose(seconds, (0, 2, 1))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--turns", type=int, default=20)
     parser.add_argument("--executor", default="auto")
     parser.add_argument("--library", action="store_true", help="leave the allocator alone, as tpusim does in a caller")
     options = parser.parse_args()
     print(f"{'workload':<12}{'mirrored ms':>12}{'tpusim ms':>11}{'ratio':>7}{'ratio of CPU time':>19}")
     for name in options.workloads:
-        peer_wall, peer_cpu = in_new_process(time_mirrored, name, options.steps)
-        wall, cpu_time = in_new_process(time_simulated, name, options.steps, options.executor, options.library)
-        ratios = f"{wall / peer_wall:>7.2f}{cpu_time / peer_cpu:>19.2f}"
-        print(f"{name:<12}{peer_wall * 1e3:>12.1f}{wall * 1e3:>11.1f}{ratios}", flush=True)
+        peer, own = time_in_turns(name, options)
+        wall, cpu = np.median(own / peer, axis=1)
+        times = f"{np.median(peer[0]) * 1e3:>12.1f}{np.median(own[0]) * 1e3:>11.1f}"
+        print(f"{name:<12}{times}{wall:>7.2f}{cpu:>19.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ class Executable:
     chosen_bytes: Mapping[int, int] = field(default_factory=dict)  # Of the results whose layouts the user chose.
     cores: tuple[int, ...] = ()  # Of all its participants, if they belong to several hosts.
     signals_others: bool = False  # From a Pallas kernel.
+    tunes_convolutions: bool = True  # Or XLA:CPU picks their kernels, as it did for a recording of format 1.
 
     @staticmethod
     def outline(module: Module, grid: Grid, memory: Memory) -> "Executable":

@@ -24,7 +24,7 @@ def export_machine_code(executable: Executable) -> dict[int, bytes]:
             from tpusim.devices.executors import xla
 
             with suppress(xla.Uncompilable):  # NumPy runs the whole instruction set.
-                machine_code[position] = xla.export_kernel(stretch.computation)
+                machine_code[position] = xla.export_kernel(stretch.computation, executable.tunes_convolutions)
     return machine_code
 
 

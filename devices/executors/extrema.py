@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from tpusim.devices.common.walks import reachable
-from tpusim.devices.executors.formulas import Formulas, maker_of
+from tpusim.devices.executors.formulas import Formulas
 from tpusim.devices.executors.numpy.reduction import binary_opcode
 from tpusim.devices.executors.numpy.subnormals import flush
 from tpusim.devices.hlo.elements import DType, kind, working_dtype
@@ -146,26 +146,8 @@ def _guard_reduction(emitter: Emitter, reduction: Instruction, result: int) -> i
     working, is_maximum = working_dtype(type_.dtype), binary_opcode(reduction.called[0]) == "maximum"
     counting = replace(reduction, name=f"{reduction.name}.votes", type=ArrayType(working, type_.shape))
     counting = replace(counting, called=(_addition(working),))
-    x, start = reduction.operands
-    first = _vote(write, start, type_.dtype, is_maximum)
-    if is_maximum and _is_rectified(emitter, x) and _is_filled_with(emitter, start, -np.inf):
-        # Pooling after a ReLU meets no -0, and its sums are NaN only with a NaN. That saves four passes over `x`.
-        count = write.apply("sign", emitter.add(replace(counting, operands=(write.convert(x, working), first))))
-    else:
-        count = emitter.add(replace(counting, operands=(_vote(write, x, type_.dtype, is_maximum), first)))
-    return _settle(write, result, count, type_.dtype, is_maximum)
-
-
-def _is_rectified(emitter: Emitter, x: int) -> bool:
-    made = emitter.instructions[x]
-    return made.opcode == "maximum" and any(_is_filled_with(emitter, each, 0.0) for each in made.operands)
-
-
-def _is_filled_with(emitter: Emitter, x: int, value: float) -> bool:
-    """Whether it is a scalar constant with these very bits, or a broadcast of one."""
-    made = maker_of(emitter, x)
-    literal = made.attrs["literal"] if made.opcode == "constant" else None
-    return literal is not None and literal.size == 1 and literal.astype(float).tobytes() == np.float64(value).tobytes()
+    votes = tuple(_vote(write, each, type_.dtype, is_maximum) for each in reduction.operands)
+    return _settle(write, result, emitter.add(replace(counting, operands=votes)), type_.dtype, is_maximum)
 
 
 def _vote(write: Formulas, x: int, dtype: DType, is_maximum: bool) -> int:

@@ -1,11 +1,12 @@
-"""Writing the elementwise instructions that stand in for one which XLA:CPU gets wrong."""
+"""Writing the instructions that stand in for one which XLA:CPU gets wrong, or runs slowly."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tpusim.devices.hlo.elements import DType
-from tpusim.devices.hlo.ir import Instruction
+from tpusim.devices.hlo.ir import Computation, Instruction
 from tpusim.devices.hlo.rewrite import Emitter
 from tpusim.devices.hlo.types import ArrayType
 
@@ -16,6 +17,19 @@ def maker_of(emitter: Emitter, x: int) -> Instruction:
     """The instruction behind any broadcasts."""
     maker = emitter.instructions[x]
     return maker_of(emitter, maker.operands[0]) if maker.opcode == "broadcast" else maker
+
+
+def call_apart(emitter: Emitter, source: Instruction, operands: Sequence[int], write: Callable[..., int]) -> int:
+    """Calls what `write` adds, given an emitter and its parameters. XLA fuses none of that with anything outside."""
+    inner = Emitter()
+    parameters = [
+        inner.derive(source, "parameter", emitter.type_of(operand), parameter_number=number)
+        for number, operand in enumerate(operands)
+    ]
+    root = write(inner, *parameters)
+    called = (Computation(f"{source.name}.apart", tuple(inner.instructions), root),)
+    attrs = {"frontend_attributes": {"inlineable": "false"}}
+    return emitter.derive(source, "call", inner.type_of(root), *operands, called=called, **attrs)
 
 
 class Formulas:

@@ -25,6 +25,8 @@ _OPTIONS = (
     ("xla_cpu_multi_thread_eigen", False),
     ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),
 )
+# What XLA gives to its library by default, less convolutions.
+_WITH_EIGEN = ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE")
 
 
 class Uncompilable(Exception):
@@ -67,16 +69,15 @@ class Client:
         self._devices = self._client.devices()
         self._sharding = self._jax.sharding.SingleDeviceSharding(self._devices[0])
 
-    def _options(self) -> Any:
+    def _options(self, *more: tuple[str, str]) -> Any:
         options = self._native.CompileOptions()
-        options.env_option_overrides = list(_OPTIONS)
+        options.env_option_overrides = [*_OPTIONS, *more]
         return options
 
-    def compile(self, hlo: bytes) -> Any:
+    def compile(self, hlo: bytes, convolves_with_eigen: bool = False) -> Any:
+        options = self._options(_WITH_EIGEN) if convolves_with_eigen else self._options()
         try:
-            return self._client.compile_and_load(
-                self._native.mlir.hlo_to_stablehlo(hlo), self._devices, self._options()
-            )
+            return self._client.compile_and_load(self._native.mlir.hlo_to_stablehlo(hlo), self._devices, options)
         except self._jax.errors.JaxRuntimeError as error:
             raise Uncompilable from error
 

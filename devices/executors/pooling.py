@@ -1,23 +1,27 @@
-"""The gradient of max pooling, in a form that XLA:CPU vectorises. It runs `select-and-scatter` an element at a time."""
+"""Max pooling and its gradient as strided slices, one for each position in a window, which XLA:CPU vectorises.
+
+It runs `select-and-scatter` an element at a time, and its library's pooling needs a guard for NaNs.
+"""
 
 import itertools
 import math
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from tpusim.devices.executors.formulas import Formulas, call_apart
+from tpusim.devices.executors.numpy.reduction import binary_opcode
 from tpusim.devices.hlo.ir import Computation, Instruction
-from tpusim.devices.hlo.rewrite import Emitter
+from tpusim.devices.hlo.rewrite import Emitter, rewrite
 from tpusim.devices.hlo.types import Array, ArrayType
 
 _WINDOW_SIZE_MAX = 16  # The rewrite has a few instructions for each element of a window.
 _BOOL, _INDEX = np.dtype(np.bool_), np.dtype(np.int32)
 
 
-def has_tiled_windows(emitter: Emitter, instruction: Instruction) -> bool:
-    """Whether it is a `select-and-scatter` whose small windows lie side by side, with no overlap, gap or padding."""
-    if instruction.opcode != "select-and-scatter" or not emitter.type_of(instruction.operands[1]).size:
-        return False
+def has_tiled_windows(instruction: Instruction) -> bool:
+    """Whether its windows are small and lie side by side, with no overlap, gap or padding."""
     window = instruction.attrs["window"]["dimensions"]
     return 1 < math.prod(each["size"] for each in window) <= _WINDOW_SIZE_MAX and all(
         (each["stride"], each["padding_low"], each["padding_high"]) == (each["size"], 0, 0)
@@ -26,8 +30,43 @@ def has_tiled_windows(emitter: Emitter, instruction: Instruction) -> bool:
     )
 
 
+def slice_pooling(computation: Computation, labels: Collection[str]) -> Computation:
+    """Rewrites the extrema of tiled windows that have these labels."""
+
+    def rule(emitter: Emitter, each: Instruction) -> int:
+        is_pooling = each.opcode == "reduce-window" and each.origin.node in labels and has_tiled_windows(each)
+        return _add_sliced(emitter, each) if is_pooling else emitter.add(each)
+
+    return rewrite(computation, rule) if labels and "reduce-window" in computation.opcodes else computation
+
+
+def _add_sliced(emitter: Emitter, pooling: Instruction) -> int:
+    type_ = pooling.type
+    assert isinstance(type_, ArrayType)
+
+    def pool(inner: Emitter, x: int, start: int) -> int:
+        result = inner.derive(pooling, "broadcast", type_, start, dimensions=())
+        for each in _slices(inner, pooling, x, type_.shape):
+            result = Formulas(inner, pooling).apply(binary_opcode(pooling.called[0]), result, each)
+        return result
+
+    # Fused with a transpose that follows, it would be read across the grain.
+    return call_apart(emitter, pooling, pooling.operands, pool)
+
+
+def _slices(emitter: Emitter, source: Instruction, x: int, counts: Sequence[int]) -> Iterator[int]:
+    sizes = [each["size"] for each in source.attrs["window"]["dimensions"]]
+    type_ = ArrayType(emitter.type_of(x).dtype, tuple(counts))
+    for starts in np.ndindex(*sizes):
+        bounds = tuple(
+            {"start": start, "limit": start + (count - 1) * size + 1, "stride": size}
+            for start, count, size in zip(starts, counts, sizes, strict=True)
+        )
+        yield emitter.derive(source, "slice", type_, x, slice_dimensions=bounds)
+
+
 class TiledScatter:
-    """Selects among strided slices, one for each position in a window, and gives each window's value to the winner."""
+    """Selects among the slices, and gives each window's value to the winner."""
 
     def __init__(self, emitter: Emitter, instruction: Instruction) -> None:
         self._emitter, self._instruction = emitter, instruction
@@ -62,20 +101,12 @@ class TiledScatter:
 
     def _winners(self, operand: int, select: Computation) -> int:
         """For each window, the position of the selected element."""
-        first, *others = (self._slice(operand, start) for start in np.ndindex(*self._sizes))
+        first, *others = _slices(self._emitter, self._instruction, operand, self._counts)
         best, winner = first, self._filled(0)
         for position, candidate in enumerate(others, 1):
             stays = self._map(select, best, candidate)
             best, winner = self._select(stays, best, candidate), self._select(stays, winner, self._filled(position))
         return winner
-
-    def _slice(self, operand: int, starts: tuple[int, ...]) -> int:
-        bounds = tuple(
-            {"start": start, "limit": start + (count - 1) * size + 1, "stride": size}
-            for start, count, size in zip(starts, self._counts, self._sizes, strict=True)
-        )
-        type_ = ArrayType(self._emitter.type_of(operand).dtype, self._counts)
-        return self._add("slice", type_, operand, slice_dimensions=bounds)
 
     def _filled(self, position: int) -> int:
         return self._broadcast(self._constant(np.array(position, _INDEX)), self._counts)

@@ -3,15 +3,17 @@
 import itertools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from tpusim.devices.executors.compiled import CompiledModule
+from tpusim.devices.executors.convolutions import has_filter_gradient, order_axes
 from tpusim.devices.executors.corrections import add_corrected
 from tpusim.devices.executors.extrema import guard_extrema, keep_negated_zeros, label_extrema, reconcile
 from tpusim.devices.executors.folding import flush_constants
 from tpusim.devices.executors.jaxlib_client import Client, Uncompilable, shared_clients
-from tpusim.devices.executors.pooling import TiledScatter, has_tiled_windows
+from tpusim.devices.executors.pooling import TiledScatter, has_tiled_windows, slice_pooling
 from tpusim.devices.hlo.elements import bit_width, kind
 from tpusim.devices.hlo.ir import COLLECTIVES, CORE_STATE, KERNEL_ACCESSES, TRANSFERS, Computation, Instruction, Module
 from tpusim.devices.hlo.rewrite import Emitter, rewrite
@@ -32,6 +34,20 @@ _NUMPY_ONLY = frozenset[str]().union(
 _NUMPY_ONLY_BY_KIND = {"b": ("subtract",), "c": ("cbrt", "maximum", "minimum"), "u": ("abs", "sign")}
 
 
+@dataclass
+class _Built:
+    computation: Computation
+    client: Client
+    executable: Any
+
+    @cached_property
+    def module(self) -> CompiledModule:
+        return CompiledModule(self.client.compiled_module(self.executable))
+
+    def rounds_like(self, other: "_Built") -> bool:
+        return self.module.roundings() == other.module.roundings()
+
+
 def supports(computation: Computation) -> bool:
     """Whether XLA:CPU can run it. This does not import JAX."""
     return not computation.opcodes & _NUMPY_ONLY and not any(
@@ -49,26 +65,32 @@ def compile_computation(computation: Computation) -> Callable[[Sequence[Value]],
     return import_kernel(computation, export_kernel(computation))
 
 
-def export_kernel(computation: Computation) -> bytes:
+def export_kernel(computation: Computation, tunes_convolutions: bool = True) -> bytes:
     """Machine code for this CPU, for `import_kernel` in any process. Raises Uncompilable."""
     computation = rewrite(keep_negated_zeros(flush_constants(computation)), _for_cpu)
-    computation, labels = label_extrema(_with_flat_signature(computation))
+    is_tuned = tunes_convolutions and "convolution" in computation.opcodes
+    computation, labels = label_extrema(_with_flat_signature(order_axes(computation) if is_tuned else computation))
+    with_eigen = is_tuned and has_filter_gradient(computation)
     with shared_clients().borrow() as client:
-        plain = client.compile(serialize_module(Module("kernel", computation)))
-        return pickle.dumps([client.save(each) for each in _with_guards(client, plain, computation, labels)])
+
+        def build(version: Computation) -> _Built:
+            return _Built(version, client, client.compile(serialize_module(Module("kernel", version)), with_eigen))
+
+        return pickle.dumps([client.save(each.executable) for each in _keeping_nans(build(computation), labels, build)])
 
 
-def _with_guards(client: Client, plain: Any, computation: Computation, labels: frozenset[str]) -> list[Any]:
+def _keeping_nans(plain: _Built, labels: frozenset[str], build: Callable[[Computation], _Built]) -> list[_Built]:
     """The executable whose bits count. If guarding its extrema changes how it rounds, the guarded one follows."""
     if not labels:
         return [plain]
+    sliced = slice_pooling(plain.computation, plain.module.in_library(labels))
+    if sliced is not plain.computation and (faster := build(sliced)).rounds_like(plain):
+        plain = faster
     guarded, done = plain, set[str]()
-    before = after = CompiledModule(client.compiled_module(plain))
-    while exposed := after.in_library(labels - done):
+    while exposed := guarded.module.in_library(labels - done):
         done |= exposed
-        guarded = client.compile(serialize_module(Module("kernel", guard_extrema(computation, done))))
-        after = CompiledModule(client.compiled_module(guarded))
-    return [guarded] if after is before or after.roundings() == before.roundings() else [plain, guarded]
+        guarded = build(guard_extrema(plain.computation, done))
+    return [guarded] if guarded is plain or guarded.rounds_like(plain) else [plain, guarded]
 
 
 def import_kernel(computation: Computation, data: bytes) -> Callable[[Sequence[Value]], Value]:
@@ -94,7 +116,8 @@ def _for_cpu(emitter: Emitter, instruction: Instruction) -> int:
         instruction = replace(instruction, attrs={**instruction.attrs, "precision_config": {}})
     if instruction.logical_core is not None:
         instruction = replace(instruction, logical_core=None)
-    if has_tiled_windows(emitter, instruction):
+    is_scatter = instruction.opcode == "select-and-scatter" and emitter.type_of(instruction.operands[1]).size
+    if is_scatter and has_tiled_windows(instruction):
         return TiledScatter(emitter, instruction).emit()
     return add_corrected(emitter, instruction)
 

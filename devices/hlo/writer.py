@@ -92,8 +92,8 @@ class _Writer:
         for name in OPCODES[instruction.opcode].attrs:
             if name in instruction.attrs:
                 fields.update(_attribute(instruction, name))
-        if placement := placement_attributes(instruction):
-            fields["frontend_attributes"] = {"map": {**instruction.attrs.get("frontend_attributes", {}), **placement}}
+        if frontend := {**instruction.attrs.get("frontend_attributes", {}), **placement_attributes(instruction)}:
+            fields["frontend_attributes"] = {"map": frontend}
         if instruction.opcode == "compare" and not _takes_floats(owner, instruction):
             fields["comparison_type"] = ""  # Integers have a total order, but an older XLA refuses to be told so.
         if instruction.opcode == "outfeed":

@@ -114,6 +114,7 @@ class Track:
         header, self._recording, self._stored = stored.header, recording, stored
         self.survey = stored.survey
         self.cost_model: int = header.cost_model
+        self.tunes_convolutions = recording.format > 1
         self.executor: str = header.executor  # Not among the settings, which insist that it is installed.
         limit = header.max_iterations if header.HasField("max_iterations") else None
         choices = {"precision": header.precision, "seed": header.seed, "faults": tuple(header.faults)}

@@ -150,7 +150,7 @@ class _Replayer:
             track = self._track
             if not 0 < program.grid.size <= track.tpu.num_devices:
                 raise InputError("a program is for more cores than the slice has")
-            executable = self._executables[program] = compile_module(
+            executable = compile_module(
                 parse_module(program.module),
                 program.grid,
                 track.tpu,
@@ -159,6 +159,7 @@ class _Replayer:
                 lockstep=program.lockstep,
                 has_run=True,
             )
+            self._executables[program] = replace(executable, tunes_convolutions=track.tunes_convolutions)
             self._compilations += 1
             self._executors.update(stretch.executor for stretch in executable.stretches)
         return self._executables[program]

@@ -7,6 +7,8 @@ import pytest
 
 import tpusim
 from tpusim.devices.core import collectives
+from tpusim.devices.executors import xla
+from tpusim.recording import container
 
 FOLDER = Path(__file__).parent / "format_1"
 
@@ -49,3 +51,19 @@ def test_it_still_serves_as_the_golden_of_its_program(tmp_path):
     for tolerance in (0, 1e-3):
         report = tpusim.diff(FOLDER / "integers.tpurec", tmp_path / "today.tpurec", tolerance=tolerance)
         assert report.ok, report
+
+
+def test_its_convolutions_still_sum_in_the_order_that_xla_picks(tmp_path, monkeypatch):
+    """The bits depend on the CPU, so this one is recorded here, with convolutions as that release compiled them."""
+    jax = pytest.importorskip("jax")
+    rng, path, export = np.random.default_rng(0), tmp_path / "gradient.tpurec", xla.export_kernel
+    x, w = (rng.standard_normal(shape, np.float32) for shape in ((32, 32, 13, 13), (64, 32, 3, 3)))
+    gradient = jax.jit(jax.grad(lambda w, x: (jax.lax.conv(x, w, (1, 1), "VALID") ** 2).sum()))
+    with monkeypatch.context() as patch, tpusim.simulate_jax("v5e-1", executor="xla", record=path):
+        patch.setattr(xla, "export_kernel", lambda computation, _: export(computation, False))
+        gradient(w, x).block_until_ready()
+    assert tpusim.replay(path).status == "diverged"
+    data = path.read_bytes()
+    head = container.head(len(data), version=1)
+    path.write_bytes(head + data[len(head) :])
+    assert tpusim.replay(path).status == "ok"

@@ -179,8 +179,8 @@ def test_host_0_compiles_an_xla_stretch_once_and_cores_run_that_code(monkeypatch
 
     export, exported = xla.export_kernel, []
 
-    def export_a_cosine(computation):
-        exported.append(export(computation))
+    def export_a_cosine(*arguments):
+        exported.append(export(*arguments))
         return exported[0]
 
     monkeypatch.setattr(xla, "export_kernel", export_a_cosine)
