@@ -12,6 +12,7 @@ from tpusim.devices.compiler.steps import Exchange
 from tpusim.devices.core.core import Core, CoreOptions
 from tpusim.devices.core.protocol import Advancing, OnHost, Order, Process
 from tpusim.devices.core.shared_results import SharedResults
+from tpusim.devices.executors.allocator import keep_freed_memory_of_thread
 from tpusim.devices.hlo.sketches import sketch
 from tpusim.devices.hlo.types import Array
 
@@ -23,7 +24,7 @@ class LocalCores:
         self._options = options
         self._cores: dict[int, Core] = {}
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._threads = ThreadPoolExecutor(cpus, "tpusim-core")
+        self._threads = ThreadPoolExecutor(cpus, "tpusim-core", keep_freed_memory_of_thread)
 
     def load(self, cores: Sequence[int], number: int, executable: Executable) -> None:
         kernels = compile_kernels(executable)
