@@ -27,7 +27,7 @@ def keep_freed_memory() -> None:
 
 
 class _Hole:
-    """The allocator takes from a hole before it maps fresh pages, and gives back only what lies above the last piece."""
+    """The allocator takes from a hole before it maps fresh pages, and gives back only what is above the last piece."""
 
     def __init__(self) -> None:
         self._libc = libc = ctypes.CDLL(None)

@@ -1,9 +1,12 @@
 """Ops that wait for data or for room. In TensorFlow's kernel they would block the host, where no hang can be seen.
 
-So each is given to its kernel only when that can finish, and a batch larger than its queue passes in pieces.
+So each is given to its kernel only when that can finish, and a batch larger than its queue passes in pieces. Where no
+op tells whether it can, the kernel does its waiting on a thread of its own.
 """
 
+import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -36,13 +39,18 @@ _STAGE_SIZES = {
     ),
 }
 _QUEUE_OPS = ("QueueEnqueueV2", "QueueEnqueueManyV2", "QueueDequeueV2", "QueueDequeueManyV2", "QueueDequeueUpToV2")
-WAITING_OPS = frozenset({*_STAGE_SIZES, *_QUEUE_OPS})
+_BY_KEY = ("MapPeek", "MapUnstage", "OrderedMapPeek", "OrderedMapUnstage")
+_ACCUMULATOR_OP = "ResourceAccumulatorTakeGradient"
+WAITING_OPS = frozenset({*_STAGE_SIZES, *_QUEUE_OPS, _ACCUMULATOR_OP})
+_FIRST_LOOK_SECONDS, _LOOK_SECONDS = 2, 0.5  # A kernel that does not wait takes microseconds.
 
 
 def waiting(node: Node, asking: Asking, limits_of: Callable[[Any], QueueLimits]) -> Waiting:
     """For one of WAITING_OPS."""
     if node.op in _STAGE_SIZES:
         return partial(_stage, node, asking(_STAGE_SIZES[node.op], node.attrs, ()))
+    if node.op == _ACCUMULATOR_OP:
+        return partial(_on_a_thread, is_ready=None)
     size, is_closed = (asking(op, {}, [DType.RESOURCE]) for op in ("QueueSizeV2", "QueueIsClosedV2"))
 
     def attempts(compute: Compute, inputs: Values) -> Attempts:
@@ -78,12 +86,33 @@ def _once(compute: Compute, inputs: Values, is_ready: Callable[[], bool] | None)
     return outputs
 
 
+def _on_a_thread(compute: Compute, inputs: Values, is_ready: Callable[[], bool] | None) -> Attempts:
+    """Nothing can call the kernel off, so after a deadlock it goes on waiting."""
+    outcome: Future[Values] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(compute(inputs))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    def start() -> None:
+        threading.Thread(target=run, name="tpusim-waiting-op", daemon=True).start()
+        wait([outcome], _FIRST_LOOK_SECONDS)
+
+    yield Attempt(start, is_ready)
+    outputs: Values = yield Attempt(outcome.result, lambda: bool(wait([outcome], _LOOK_SECONDS).done))
+    return outputs
+
+
 def _stage(node: Node, size: Callable[[Values], Any], compute: Compute, inputs: Values) -> Attempts:
     if not node.op.endswith("Stage"):
-        return _once(compute, inputs, lambda: bool(size(inputs) > (inputs[0] if node.op == "StagePeek" else 0)))
+        attempts = _on_a_thread if node.op in _BY_KEY else _once
+        return attempts(compute, inputs, lambda: bool(size(inputs) > (inputs[0] if node.op == "StagePeek" else 0)))
     # A part of a tuple takes no room.
     is_bounded = node.attrs["capacity"] and (node.op == "Stage" or inputs[1].size == len(node.attrs["dtypes"]))
-    return _once(compute, inputs, (lambda: bool(size(inputs) < node.attrs["capacity"])) if is_bounded else None)
+    attempts = _on_a_thread if node.attrs["memory_limit"] else _once
+    return attempts(compute, inputs, (lambda: bool(size(inputs) < node.attrs["capacity"])) if is_bounded else None)
 
 
 def _are_rows(columns: Values) -> bool:

@@ -1,5 +1,6 @@
 """The host's queues in a step. What ends must end as in plain TensorFlow, and what would block there is a deadlock."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -51,6 +52,18 @@ def staged(times):
         raw.MapStage(key=np.int64(key), indices=[0], values=[1.0], **area)
 
 
+def unstage_another_key():
+    area = {"dtypes": [tf.float32], "shared_name": "lacks_a_key"}
+    raw.MapStage(key=np.int64(0), indices=[0], values=[1.0], **area)
+    return raw.MapUnstage(key=np.int64(1), indices=[0], **area)
+
+
+def take_too_many_gradients():
+    handle = raw.ResourceConditionalAccumulator(dtype=tf.float32, shape=(), shared_name="gradients")
+    raw.ResourceAccumulatorApplyGradient(handle=handle, local_step=np.int64(0), gradient=1.0)
+    return raw.ResourceAccumulatorTakeGradient(handle=handle, num_required=2, dtype=tf.float32)
+
+
 @pytest.mark.parametrize(
     "work",
     [
@@ -59,14 +72,32 @@ def staged(times):
         lambda queue: (queue.enqueue_many([[1.0, 2.0]]), queue.dequeue_many(3)),
         lambda queue: overfill_own_queue(),
         lambda queue: staged(2),
+        lambda queue: unstage_another_key(),
+        lambda queue: [raw.Stage(values=[np.ones(2)], memory_limit=24, shared_name="of_24_bytes") for _ in range(2)],
+        lambda queue: take_too_many_gradients(),
     ],
-    ids=["enqueue", "enqueue_many", "dequeue_many", "a queue of the step's", "MapStage"],
+    ids=["enqueue", "enqueue_many", "dequeue_many", "a queue of the step's", "MapStage", "key", "bytes", "gradients"],
 )
 def test_waiting_in_vain_is_a_deadlock(work):
     with tpusim.simulate_tensorflow():
         queue = tf.queue.FIFOQueue(2, tf.float32, [()])
         with pytest.raises(tpusim.Deadlock, match="for data, or for room"):
             in_a_step(lambda: work(queue))
+
+
+def test_a_key_that_comes_late_from_another_thread():
+    area = {"dtypes": [tf.float32], "indices": [0], "shared_name": "late_key"}
+    with tpusim.simulate_tensorflow():
+        raw.MapStage(key=np.int64(0), values=[1.0], **area)
+        stager = threading.Timer(4, lambda: raw.MapStage(key=np.int64(1), values=[7.0], **area))
+        stager.start()
+        assert in_a_step(lambda: [raw.MapUnstage(key=np.int64(key), **area) for key in (1, 0)]) == [7, 1]
+        stager.join()
+
+
+def test_a_kernels_error_comes_back_from_its_thread():
+    with tpusim.simulate_tensorflow(), pytest.raises(tf.errors.ResourceExhaustedError, match="memory limit"):
+        in_a_step(lambda: raw.Stage(values=[np.ones(4)], memory_limit=24, shared_name="too_small"))
 
 
 def test_a_shuffling_queue_keeps_its_least_until_it_is_closed():
