@@ -67,6 +67,18 @@ def printed(graph, stage, *, with_names=False):
         [",".join("?" if size is None else str(size) for size in x.shape) for x in inputs],
         [op.name for op in _named(graph, "y")],
     )
+    return _after(stage, text, with_names)
+
+
+def converted(function, stage):
+    """A concrete function. The stage "default" is what `convert_function` prints by itself."""
+    if stage == "default":
+        return tf.mlir.experimental.convert_function(function)
+    text = tf.mlir.experimental.convert_function(function, pass_pipeline="")
+    return _after(stage, text.replace(f"@{function.name.decode()}(", "@main("), with_names=False)
+
+
+def _after(stage, text, with_names):
     devices = ", ".join(f'"/job:localhost/replica:0/task:0/device:{each}"' for each in _DEVICES)
     text = text.replace("module attributes {", f"module attributes {{tf.devices = [{devices}], ", 1)
     return tf.mlir.experimental.run_pass_pipeline(text, STAGES[stage], with_names)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
+from tpusim.devices.common.walks import reachable
 from tpusim.tf.graph.calls import has_state, with_inner_nodes
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.ir import Graph, Node, Ref
@@ -14,6 +15,7 @@ CORES = ("cores",)
 EXECUTE_OPS = ("TPUExecute", "TPUExecuteAndUpdateVariables")
 
 _ANY_RESOURCE = ("resource",)
+_TAKE_ELEMENTS = ("DatasetToSingleElement", "DatasetToTFRecord", "ReduceDataset")
 _PASS_HANDLES_ON = ("Identity", "TPUReplicatedInput", *PARTITIONED_INPUTS)
 _TOUCH_NOTHING = (
     *("IdentityN", "VarHandleOp", "_Arg", "_TPUCompileMlir", "_XlaCompileMlirPlaceholderProgramKey"),
@@ -22,7 +24,21 @@ _TOUCH_NOTHING = (
 
 
 def effects_of(node: Node, nodes: Mapping[str, Node], graph: Graph) -> Effects:
-    """Of a node among `nodes`, with all that it runs."""
+    """Of a node among `nodes`, with all that it runs. A dataset's functions run when its elements are taken."""
+    effects = _own_effects(node, nodes, graph)
+    if any(_variants(node, nodes)) and any(each.op in _TAKE_ELEMENTS for each in with_inner_nodes(node, graph)):
+        for name in reachable([node.name], lambda name: _variants(nodes.get(name, node), nodes)):
+            stage = nodes.get(name, node)
+            inherited = {_ANY_RESOURCE: True} if stage.op == "_Arg" else _own_effects(stage, nodes, graph)
+            effects |= {key: writes or effects.get(key, False) for key, writes in inherited.items()}
+    return effects
+
+
+def _variants(node: Node, nodes: Mapping[str, Node]) -> list[str]:
+    return [ref.node for ref in node.inputs if nodes[ref.node].dtypes[ref.slot] is DType.VARIANT]
+
+
+def _own_effects(node: Node, nodes: Mapping[str, Node], graph: Graph) -> Effects:
     effects: Effects = {}
     writes = None
     for each in with_inner_nodes(node, graph):

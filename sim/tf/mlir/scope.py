@@ -10,6 +10,7 @@ from tpusim.tf.graph.ir import Function, Node, Ref
 from tpusim.tf.graph.loop_frames import without_frames
 from tpusim.tf.graph.order import sort_nodes
 from tpusim.tf.graph.vocabulary import CLUSTER
+from tpusim.tf.mlir.constants import with_constants_beside_their_users
 from tpusim.tf.mlir.effects import Effects, Order
 from tpusim.tf.mlir.launches import Joining
 from tpusim.tf.mlir.replicas import Replica
@@ -150,7 +151,7 @@ class Scope:
             nodes = sort_nodes(outside)
             for function in functions.values():
                 library.names.fresh(library.put(function).name)
-        body = replace(body, nodes=nodes)
+        body = with_constants_beside_their_users(replace(body, nodes=nodes), self.names)
         if not self._launches:
             return body
         joining, names = Joining(body, library), {}

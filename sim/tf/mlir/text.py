@@ -39,7 +39,10 @@ def read_module(path: Path) -> Operation:
         raise InputError(f"{path}: The file is empty.")
     if not extra.is_available():
         raise InputError(f"{path} is an MLIR module. To read one, {extra.INSTALL_EXTRA}.")
-    return module_of(text, lambda line: f"{path}:{line}" if line else str(path))
+    module = module_of(text, lambda line: f"{path}:{line}" if line else str(path))
+    if len(inner := module.regions[0].operations) > 1 and all(each.name == "builtin.module" for each in inner):
+        raise inner[1].error(f"is the second of {len(inner)} modules, as in a log of several passes. Keep one of them")
+    return module
 
 
 def module_of(text: str, source_of: Callable[[int], str]) -> Operation:

@@ -14,7 +14,8 @@ from tpusim.tf.passes.clustering.placing import device_of, is_work_for_a_tpu
 from tpusim.tf.passes.datasets.loop import STAGES, loop_for, upstream_of
 from tpusim.tf.passes.edit import Library, drop_unused_functions, unique
 
-_NEED_A_CORE = ("TPUReplicateMetadata", "InfeedEnqueue", "OutfeedDequeue")  # Each with its other forms.
+# Each with its other forms.
+_NEED_A_CORE = ("TPUReplicateMetadata", "_TPUReplicate", "TPUExecute", "InfeedEnqueue", "OutfeedDequeue")
 
 
 def expand_dataset_loops(graph: Graph) -> Graph:

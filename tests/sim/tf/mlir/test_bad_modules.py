@@ -69,6 +69,7 @@ def test_an_op_with_a_location_keeps_its_name_and_its_line(run):
     [
         (" \n", "module.mlir: The file is empty"),
         ("// Nothing.", "has no function @main"),
+        ("module {}\n// -----\nmodule {}", "module.mlir:3: .* second of 2 modules"),
         (b"ML\xefR\x00", "is MLIR bytecode"),
         (b"\n\n\x80\x12", "module.mlir:3: The file is not UTF-8"),
         (MODULE[: MODULE.index('"tf.Yield"(%row)') + 12], r"module.mlir:11: .* may be cut off"),
@@ -88,7 +89,7 @@ def test_an_op_with_a_location_keeps_its_name_and_its_line(run):
         ("// tf_device.replicate\n" * 50_000, "has no function @main"),
         ("func.func @main(%x: index) {\nreturn\n}", "module.mlir:1: .* index, which is no tensor"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_module_is_named_with_its_line(run, data, message):
     with pytest.raises(tpusim.InputError, match=message):
