@@ -32,6 +32,10 @@ class Memory:
             usage.peak_bytes = max(usage.peak_bytes, usage.resident_bytes)
         return buffer
 
+    def lacks(self, device: str) -> bool:
+        """Whether it names one TPU, and the slice has none such."""
+        return "TPU:" in device and device[-1].isdecimal() and self._core(device) is None
+
     def info(self, device: str) -> dict[str, int]:
         core = self._existing_core(device)
         with self._lock:

@@ -31,7 +31,10 @@ def standing_in(tpu: Slice) -> Iterator[None]:
 def naming_devices(session: Session) -> Iterator[None]:
     """Tensors and variables name their TPU, and count towards its memory."""
     memory, topology = Memory(session), _topology(replace(session.tpu, num_slices=1))
-    with homes.naming_devices(topology, memory.claim), system.answering_for_memory(memory.info, memory.reset):
+    with (
+        homes.naming_devices(topology, memory.claim, memory.lacks),
+        system.answering_for_memory(memory.info, memory.reset),
+    ):
         yield
 
 

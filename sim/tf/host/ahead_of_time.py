@@ -102,7 +102,7 @@ class Walk:
                         "not_compiled",
                         f"{cluster.place} was not compiled, because the {'value' if is_constant else 'shape'} of "
                         f"'{node.inputs[position].node}' is only known when the graph runs.",
-                        remedy="pass example inputs, or use `tpusim run`.",
+                        remedy="pass example inputs if it follows from them, and otherwise use `tpusim run`.",
                         places=[cluster.place],
                     )
                 )

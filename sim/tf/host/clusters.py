@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tpusim.channels.faults import InputError, RuntimeFault
+from tpusim.channels.faults import CompileError, InputError, RuntimeFault
 from tpusim.devices.compiler.executable import Executable
 from tpusim.devices.compiler.partition import CorePart, partition
 from tpusim.devices.compiler.steps import Exchange
@@ -189,11 +191,18 @@ class ClusterCompiler:
         is_first: bool = False,
     ) -> Compiled:
         grid, function = cluster.grid, cluster.function
+        lower_for = partial(
+            lower_function, self._graph, function, num_replicas=grid.replicas, num_cores_per_replica=grid.partitions
+        )
 
         def lower() -> Lowered:
-            return lower_function(
-                self._graph, function, arguments, num_replicas=grid.replicas, num_cores_per_replica=grid.partitions
-            )
+            try:
+                return lower_for(arguments)
+            except CompileError:
+                if 0 in _true_sizes(cluster, arguments):  # An op may refuse an empty axis, but not one of padding.
+                    with suppress(CompileError):
+                        return lower_for(_as_a_tpu_sees(cluster, arguments))
+                raise
 
         is_spread = is_partitioned(function, self._graph, grid)  # An entry has no room for its annotations.
         lowered = self._disk.lowered(function, grid, arguments, lower) if self._disk and not is_spread else lower()

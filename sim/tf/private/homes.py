@@ -25,9 +25,9 @@ _RESOURCE, _STRING, _VARIANT = (each.as_datatype_enum for each in (tf.resource, 
 
 
 @contextmanager
-def naming_devices(topology: Any, claim: Claim) -> Iterator[None]:
+def naming_devices(topology: Any, claim: Claim, is_missing: Callable[[str], bool]) -> Iterator[None]:
     """Enter it after whatever runs ops or calls in TensorFlow's place, so that it sees their results."""
-    homes = _Homes(topology, claim)
+    homes = _Homes(topology, claim, is_missing)
     with ExitStack() as stack:
         for kind in (ops.EagerTensor, ops.SymbolicTensor):
             stack.enter_context(replacing(kind, HOME, ""))  # A missing attribute of a tensor is slow to find.
@@ -73,9 +73,10 @@ def _home_of_op(first_input: Any) -> str:
 class _Homes:
     """Each public method stands in for one of TensorFlow's ways to make a tensor, which it is given first."""
 
-    def __init__(self, topology: Any, claim: Claim) -> None:
+    def __init__(self, topology: Any, claim: Claim, is_missing: Callable[[str], bool]) -> None:
         self._topology = topology
         self._claim = claim
+        self._is_missing = is_missing  # Soft placement leaves what is meant for such a device on the CPU.
         self._origins: WeakKeyDictionary[Compiled, Origins] = WeakKeyDictionary()
 
     def constant(self, original: Callable[..., Tensor], value: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -90,7 +91,7 @@ class _Homes:
 
     def variable(self, original: Callable[..., Tensor], shape: Any, dtype: Any, *args: Any, **kwargs: Any) -> Tensor:
         handle = original(shape, dtype, *args, **kwargs)
-        if home := current_tpu():
+        if (home := current_tpu()) and not self._is_missing(home):
             setattr(handle, HOME, home)
             if type(handle) is ops.EagerTensor and (shape := tf.TensorShape(shape)).is_fully_defined():
                 self._take_memory(handle, home, tf.as_dtype(dtype), tuple(shape))
@@ -125,7 +126,7 @@ class _Homes:
                 self._settle(output, home, first_input if is_an_alias else None)
 
     def _settle(self, tensor: Tensor, home: str, alias_of: Tensor | None = None) -> Tensor:
-        if not home or ((kind := tensor._datatype_enum()) == _STRING and only_tpu(home)):
+        if not home or self._is_missing(home) or ((kind := tensor._datatype_enum()) == _STRING and only_tpu(home)):
             return tensor
         setattr(tensor, HOME, home)
         if alias_of is not None:

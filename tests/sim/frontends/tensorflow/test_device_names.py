@@ -86,6 +86,13 @@ def test_what_is_made_under_a_scope(simulator):
     assert [each.device for each in placed(variable)] == [name("TPU", 5), name("CPU")]
 
 
+@pytest.mark.parametrize("device", ["/TPU:8", "/task:1/device:TPU:0"])
+def test_nothing_names_a_tpu_that_the_slice_lacks(simulator, device):
+    with tf.device(device):
+        made = tf.constant(1.0), tf.ones(2) + 1, tf.Variable(1.0)
+    assert {each.device for each in made} == {name("CPU")}
+
+
 def test_a_function_that_declines_compilation_is_placed_op_by_op(simulator):
     with tf.device("/TPU:2"):
         square, text = tf.function(lambda x: (x * x, tf.strings.as_string(x * x)), jit_compile=False)(tf.constant(3))

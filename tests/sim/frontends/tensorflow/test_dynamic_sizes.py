@@ -154,6 +154,18 @@ def test_a_short_batch_can_show_its_padding(strategy):
     assert [each.numpy().tolist() for each in padded[:3]] == [[0, 0], [1, 0], [1, 2]]
 
 
+def test_an_empty_batch_passes_ops_that_refuse_an_empty_axis(strategy):
+    def replica(x):
+        similarity = x[:, None] * x
+        loss = tf.nn.softmax_cross_entropy_with_logits(tf.eye(tf.size(x)), similarity)
+        return tf.argmax(similarity, 1), tf.distribute.get_replica_context().all_reduce("sum", tf.reduce_sum(loss))
+
+    found = on_short_batches(strategy, replica)
+    assert [winners.numpy().tolist() for winners, _ in found[:3]] == [[], [0], [1, 1]]
+    of_two_rows = np.log1p(np.exp(1.0)) + np.log1p(np.exp(-2.0))
+    np.testing.assert_allclose([total for _, total in found], [2 * of_two_rows] * 8, rtol=1e-5)
+
+
 def test_a_short_batch_can_be_masked_and_can_bound_a_size(strategy):
     def replica(x):
         return tf.boolean_mask(x, x > 1), tf.eye(tf.size(x))
