@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpusim.channels.faults import Fault, InputError, RuntimeFault, Unverified
+from tpusim.channels.faults import Deadlock, Fault, InputError, RuntimeFault, Unverified
 from tpusim.channels.findings import Finding
 from tpusim.devices.common.user_frames import claiming, user_frames
 from tpusim.devices.hardware.slices import find_slice, joined_name
@@ -158,14 +158,14 @@ def _execute(
             if (ending := ending_of(error)).fault and not ending.is_by_timeout:
                 on_doom(ending.fault)
 
-    errors: list[BaseException] = []
+    errors, unread = list[BaseException](), list[BaseException]()
     shown, showing = dict[int, _Ending](), threading.RLock()
     older = set(threading.enumerate())
     with (
         _as_main(script, arguments),
         _seeded(seed),
         catching_thread_errors(note_of_a_thread),
-        catching_unread_faults(errors.append),
+        catching_unread_faults(errors.append, unread.append),
     ):
         try:
             _start(script)
@@ -178,7 +178,12 @@ def _execute(
     if sys.stdout and not sys.stdout.closed:
         sys.stdout.flush()
     endings = list(map(ending_of, errors))
-    return next((ending for ending in endings if ending.fault), _Ending())
+    first = next((ending for ending in endings if ending.fault), _Ending())
+    if isinstance(first.fault, Deadlock):  # A feeder that died in a pool is its likely cause.
+        for each in unread:
+            print("A task in a pool failed, and the script never asked for its result.", file=sys.stderr)
+            _show(each)
+    return first
 
 
 def _start(script: Script) -> None:
@@ -209,10 +214,18 @@ def _ending(error: BaseException, name: str) -> _Ending:
             return _Ending(RuntimeFault(f"{name} exited with status {error.code}."), error.code % 256 or 1)
         print(error.code, file=sys.stderr)
         return _Ending(RuntimeFault(f"{name} exited with: {error.code}"), 1)
-    frames, summary = user_frames(error), "".join(traceback.format_exception_only(error)).strip()
-    print("Traceback (most recent call last):\n", *traceback.format_list(frames), summary, sep="", file=sys.stderr)
-    where = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else name
-    return _Ending(RuntimeFault(f"{where} raised {summary}"), 1, _is_by_timeout(error))
+    _show(error)
+    where = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if (frames := user_frames(error)) else name
+    return _Ending(RuntimeFault(f"{where} raised {_summary(error)}"), 1, _is_by_timeout(error))
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def _show(error: BaseException) -> None:
+    frames = traceback.format_list(user_frames(error))
+    print("Traceback (most recent call last):\n", *frames, _summary(error), sep="", file=sys.stderr)
 
 
 def _is_by_timeout(error: BaseException | None) -> bool:

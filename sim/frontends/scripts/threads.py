@@ -17,13 +17,15 @@ from tpusim.support.patching import replacing, wrapping
 OnError: TypeAlias = Callable[[BaseException], None]
 _LOOK_SECONDS = 0.02
 _UNWINDING_SECONDS = 1
+_OTHERS_MAX = 3
 _POOLS = "concurrent.futures."
 
 
 @contextmanager
 def catching_thread_errors(on_error: OnError) -> Iterator[None]:
-    """Whatever hook the script sets for them, too."""
+    """Whatever hook the script sets for them, too. One that outlives the block ends quietly, as its TPU has gone."""
     failed: list[threading.Thread] = []
+    is_over = False
 
     def start(original: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
         run = thread.run
@@ -32,6 +34,8 @@ def catching_thread_errors(on_error: OnError) -> Iterator[None]:
             try:
                 run()
             except BaseException as error:
+                if is_over:
+                    return
                 if not isinstance(error, SystemExit):
                     failed.append(thread)
                     on_error(error)
@@ -53,18 +57,24 @@ def catching_thread_errors(on_error: OnError) -> Iterator[None]:
         replacing(threading, "excepthook", lambda uncaught: None),
         wrapping(sys, "unraisablehook", unraisable),
     ):
-        yield
+        try:
+            yield
+        finally:
+            is_over = True
         for thread in failed:  # One that reached the caller's own hook would be shown again.
             thread.join(_UNWINDING_SECONDS)
 
 
 @contextmanager
-def catching_unread_faults(on_error: OnError) -> Iterator[None]:
-    """A pool or an event loop catches whatever ends a task. The script has caught it only once it has asked."""
+def catching_unread_faults(on_error: OnError, on_other: OnError) -> Iterator[None]:
+    """A pool or an event loop catches whatever ends a task. The script has caught it only once it has asked.
+
+    `on_other` hears of the first few unread exceptions of a Future that are no fault of tpusim's.
+    """
     unread: dict[object, BaseException] = {}
 
     def set_exception(original: Callable[..., None], future: Future[Any], exception: BaseException | None) -> None:
-        if exception and _holds_a_fault(exception):
+        if exception and (_holds_a_fault(exception) or len(unread) < _OTHERS_MAX):
             unread[future] = exception
         original(future, exception)
 
@@ -97,7 +107,7 @@ def catching_unread_faults(on_error: OnError) -> Iterator[None]:
         if (tasks := sys.modules.get("asyncio.events")) and tasks._event_loop_policy:
             gc.collect()  # A task tells of its exception only as it is freed.
     for error in list(unread.values()):
-        on_error(error)
+        (on_error if _holds_a_fault(error) else on_other)(error)
 
 
 def _holds_a_fault(error: BaseException | None) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -80,6 +81,23 @@ def test_what_ends_a_thread_uncaught_fails_the_run(tmp_path, ending, status):
     report = tpusim.run(script(tmp_path, HANGS + ending))
     assert (report.status, report.exit_code) == (status, status != "ok")
     assert Future.result is result
+
+
+@pytest.mark.parametrize(("ending", "is_shown"), [("hang()", True), ("step(np.ones(2))", False)])
+def test_a_hang_shows_what_failed_unseen_in_a_pool(tmp_path, capfd, ending, is_shown):
+    body = "with ThreadPoolExecutor() as pool:\n    pool.submit(lambda: {}['my reader'])\n"
+    tpusim.run(script(tmp_path, HANGS + body + ending))
+    assert ("KeyError: 'my reader'" in capfd.readouterr().err) == is_shown
+
+
+def test_a_thread_that_outlives_a_failed_script_ends_quietly(tmp_path, monkeypatch):
+    monkeypatch.setattr(threading, "excepthook", (uncaught := []).append)
+    body = "threading.Thread(target=hang, args=[1], name='late').start()\nraise KeyError"
+    assert tpusim.run(script(tmp_path, HANGS + body)).status == "runtime_error"
+    for each in threading.enumerate():
+        if each.name == "late":
+            each.join()
+    assert not uncaught
 
 
 def test_threads_take_turns_on_a_simulator():
