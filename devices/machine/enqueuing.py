@@ -49,7 +49,7 @@ class Enqueuing:
         if job.attendance:
             count = self._ledger.unread[channel]
             if (nbytes := count * total_bytes(arrays)) > _UNPACED_BYTES_MAX or count > self._depth:
-                job.attendance.overflow = Overflow(nbytes, count > self._depth)
+                job.attendance.overflow = Overflow(channel, nbytes, count > self._depth)
 
     def resume_one(self) -> bool:
         for index, each in enumerate(self._blocked):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple
 
 from tpusim.channels.faults import Fault
+from tpusim.channels.keys import Channel
 from tpusim.devices.compiler.steps import Exchange
 from tpusim.devices.machine.mirrors import Mirror
 from tpusim.devices.machine.requests import Launch, Moment, Result
@@ -26,6 +27,7 @@ class Work(Generic[Result]):
 
 
 class Overflow(NamedTuple):
+    channel: Channel
     nbytes: int  # About as many are in the queue.
     is_full: bool
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from tpusim.channels.faults import InputError
+from tpusim.channels.keys import Channel
 from tpusim.devices.machine.requests import Moment, Result, Task
 from tpusim.devices.machine.work import Attendance, Job, Overflow
 from tpusim.runtime.session import Session
@@ -26,6 +27,7 @@ _LOOK_SECONDS = 0.05
 _CLOSING_SECONDS = 3  # For another thread's step, which may never end.
 _OVERFED_SECONDS = 1
 _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_PER_BYTE = 2e-4, 1e-10
+_UNHELD_BYTES_MAX, _HOLD_SECONDS = 2**28, 10  # Of a full queue.
 
 
 class Busy(Exception):
@@ -206,6 +208,19 @@ class Turns:
         if others := self._company.others(self._waiting):
             nbytes = 0 if all(doing is Doing.PARKED for doing in others.values()) else overflow.nbytes
             self._wait(turn, _PAUSE_SECONDS_MIN + nbytes * _PAUSE_SECONDS_PER_BYTE, wakes=True)
+        if overflow.is_full and overflow.nbytes > _UNHELD_BYTES_MAX:
+            self._hold(turn, overflow.channel)
+
+    def _hold(self, turn: _Turn, channel: Channel) -> None:
+        """Until a core takes an entry, as on a TPU, but not while anything might be waiting for this thread."""
+        ledger, deadline = self._machine.ledger, time.monotonic() + _HOLD_SECONDS
+        entries = ledger.unread[channel]
+        while ledger.unread[channel] >= entries and time.monotonic() < deadline and not self._is_closed:
+            is_step_waiting = any(each.terms.is_step for each in self._waiting.values())
+            is_working = self._stepping or Doing.WORKING in self._company.others(self._waiting).values()
+            if is_step_waiting or not is_working or turn.terms.is_cancelled():
+                return
+            self._wait(turn, _LOOK_SECONDS)
 
     def _wait(self, turn: _Turn, seconds: float, wakes: bool = False) -> None:
         assert turn.job is not None
