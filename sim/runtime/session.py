@@ -145,7 +145,8 @@ class Session:
             findings=(
                 *self._injector.findings(),
                 *machine.ledger.findings,
-                *machine.ledger.unread_findings(of_feeds=True),
+                # Cores that only price a program do not count what it would take from a feed.
+                *(machine.ledger.unread_findings(of_feeds=True) if self.harness.keeps_values else ()),
                 *advice,
             ),
             compilations=self.compilations,

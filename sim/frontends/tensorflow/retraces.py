@@ -11,6 +11,8 @@ from tpusim.support.recompilation import Signature, recompilation
 from tpusim.tf.lowering.from_tensorflow.shapes import shape_of
 from tpusim.tf.private import calling_line
 
+_TENSORFLOWS_OWN = ("_load_variables_impl", "_retrieve_variables_impl")  # Traced once for each TPUEmbedding.
+
 
 class Retraces:
     """Keeps the signatures with which each tf.function has run on the slice."""
@@ -25,7 +27,7 @@ class Retraces:
 
     def compiling(self, graph: Any) -> Iterator[Finding]:
         """This trace is about to run for the first time."""
-        if graph is None or (history := self._by_graph.get(graph)) is None:
+        if graph is None or graph.name in _TENSORFLOWS_OWN or (history := self._by_graph.get(graph)) is None:
             return
         args, kwargs = graph.structured_input_signature
         named = {"args": args, **kwargs}

@@ -21,7 +21,10 @@ from tpusim.tf.passes.embedding.step import Pieces, claim, outline
 from tpusim.tf.passes.embedding.tags import SEQUENTIAL, TAG, Part, first_tagged, tagged_nodes
 from tpusim.tf.passes.shapes import Sweep
 
-_SEQUENCE_INSTEAD = f"or end the tags in '{SEQUENTIAL}' to run the steps one after another"
+_SEQUENCE_INSTEAD = (
+    f"or end the tags in '{SEQUENTIAL}' to run the steps one after another. With TPUEmbeddingV2, pass "
+    "pipeline_execution_with_tensor_core=False for that"
+)
 
 
 def schedule_embeddings(graph: Graph, xla_flags: str = "") -> Graph:

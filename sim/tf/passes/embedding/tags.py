@@ -45,7 +45,7 @@ def tagged_nodes(graph: Graph) -> list[Node]:
 
 
 def first_tagged(functions: Iterable[Function], graph: Graph) -> Node | None:
-    """In these functions, or in any that they run."""
+    """In these functions, or in any that they run. A SparseCore's own op says more to the user than those around it."""
     nodes = [node for function in functions for node in function.nodes]
     nodes += nodes_within(nodes, graph)
-    return next((node for node in nodes if TAG in node.attrs), None)
+    return min((node for node in nodes if TAG in node.attrs), key=lambda node: "Sparse" not in node.op, default=None)

@@ -1,5 +1,6 @@
 """TPUEmbedding, against NumPy."""
 
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -304,3 +305,24 @@ def test_the_hardware_feature_is_the_chips(tf, tpu, feature, count):
         if not count:
             with pytest.raises(tf.errors.InvalidArgumentError, match="UNSUPPORTED"):
                 one_feature(tf, strategy)
+
+
+def test_the_estimate_of_a_loop_finds_no_batch_unread(tf, tmp_path):
+    body = """
+        import tensorflow as tf
+        api, strategy = tf.tpu.experimental.embedding, tf.distribute.TPUStrategy()
+        with strategy.scope():
+            embedding = api.TPUEmbedding(api.FeatureConfig(api.TableConfig(64, 8), output_shape=[8]), api.SGD(0.1))
+
+        @tf.function
+        def train(ids):
+            for _ in tf.range(3):
+                embedding.enqueue(ids, training=True)
+                strategy.run(lambda: embedding.apply_gradients(embedding.dequeue()))
+
+        train(strategy.experimental_distribute_values_from_function(lambda _: tf.range(8)))
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(body))
+    estimate = tpusim.estimate(tmp_path / "train.py")
+    assert estimate.ok
+    assert "unread_messages" not in {each.kind for each in estimate.findings}
