@@ -126,8 +126,14 @@ def mapping_devices(on_tpu_op: Callable[[Any], None], unmapped_ops: frozenset[st
     def new_iterator(original: Callable[..., None], *args: Any, source_device: str = "/cpu:0", **kwargs: Any) -> None:
         original(*args, source_device=stand_in_for(source_device), **kwargs)
 
+    def compiler_ir(original: Callable[..., Any], runtime: Any, device_name: Any, *args: Any, **kwargs: Any) -> Any:
+        """The CPU's passes would say nothing of a TPU's, so only the stages before them are given."""
+        is_mapped = device_name and not kwargs.get("stage", "").startswith("optimized")
+        return original(runtime, stand_in_for(device_name) if is_mapped else device_name, *args, **kwargs)
+
     with (
         wrapping(context.Context, "device", _EagerScope),
+        wrapping(context.Context, "get_compiler_ir", compiler_ir),
         wrapping(ops.Graph, "_apply_device_functions", place),
         wrapping(ops.Graph, "_create_op_helper", place),  # For an op that is colocated with a variable.
         wrapping(multi_device_iterator_ops.OwnedMultiDeviceIterator, "__init__", new_iterator),

@@ -93,6 +93,14 @@ def test_nothing_names_a_tpu_that_the_slice_lacks(simulator, device):
     assert {each.device for each in made} == {name("CPU")}
 
 
+def test_a_function_on_a_tpu_shows_its_hlo_from_before_the_passes(simulator):
+    with tf.device("/TPU:0"):
+        stages = tf.function(lambda x: tf.tanh(x), jit_compile=True).experimental_get_compiler_ir(tf.ones(2))
+        assert "tanh(" in stages("hlo")
+        with pytest.raises(ValueError, match="TPU:0"):
+            stages("optimized_hlo")
+
+
 def test_a_function_that_declines_compilation_is_placed_op_by_op(simulator):
     with tf.device("/TPU:2"):
         square, text = tf.function(lambda x: (x * x, tf.strings.as_string(x * x)), jit_compile=False)(tf.constant(3))
