@@ -159,6 +159,19 @@ class Machine:
     def drop_backlogs(self) -> None:
         self._dispatcher.backlog.drop()
 
+    def empty_feeds(self) -> None:
+        """Of the cores that have no launch. What they held is still reported as unread."""
+        states, ledger = self._dispatcher.states, self.ledger
+        if not (cores := {each.core for each in +ledger.unread if each.is_feed and not states[each.core].queue}):
+            return
+        for finding in ledger.unread_findings(of_feeds=True):
+            ledger.note(finding)
+        self._dispatcher.forget_messages(cores)
+        self._hosts.inbox.discard(lambda channel, _: channel.core in cores)
+        ledger.forget_unread(lambda channel: channel.core in cores)
+        if self._observer:
+            self._observer.aborted(Abort("ok", False, [], sorted(cores)))
+
     def wait(self, work: Work[Result], *, passes_time: bool = True, caveats: tuple[str, ...] = ()) -> Result:
         """Its host waits for it. Raises what ended it.
 

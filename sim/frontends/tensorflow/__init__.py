@@ -1,6 +1,6 @@
 """Unmodified TensorFlow programs on the simulated slice. Importing this package imports TensorFlow."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,10 +12,11 @@ from tpusim.frontends.tensorflow.resources import Resources
 from tpusim.frontends.tensorflow.sessions import running_sessions
 from tpusim.frontends.tensorflow.system import naming_devices, standing_in
 from tpusim.runtime.session import Session
+from tpusim.runtime.threads.turns import Terms
 from tpusim.tf import private
-from tpusim.tf.host.embedding import EmbeddingEngine
 from tpusim.tf.host.from_tensorflow.kernels import Kernels
 from tpusim.tf.host.state import HostState
+from tpusim.tf.host.tpu_system import TpuSystem
 from tpusim.tf.private import datasets, eager
 from tpusim.tf.private.embedding import serving_embeddings
 
@@ -29,13 +30,18 @@ def attach(session: Session, *, every_function: bool = False) -> Iterator[None]:
     session.state(HostState).tensorflow_kernels = Kernels(session.machine.heap, session.settings.seed, is_shared=True)
     resources, placement = Resources(session.machine.heap), Placement(session)
     calls = Calls(session, resources, placement, every_function)
-    session.state(HostState).turns = calls.turns
+    session.state(HostState).turns, system = calls.turns, session.state(TpuSystem)
+
+    def in_turn(change: Callable[[], None]) -> None:
+        with calls.on_the_slice(Terms(is_step=False)):
+            change()
+
     with (
         ExitStack() as at_exit,
         private.seeded(session.settings.seed),
         # Several slices are refused only once they are given work, since JAX programs import TensorFlow for their data.
         standing_in(replace(session.tpu, num_slices=1)),
-        serving_embeddings(session.state(EmbeddingEngine).reset),
+        serving_embeddings(partial(in_turn, system.initialize), partial(in_turn, system.shut_down)),
         placement.installed(),
         private.without_autotuning(),
         private.watching_clusters(calls.strings.note),

@@ -12,7 +12,7 @@ from tpusim.tf.graph.ir import Graph, Node, Ref, Shape
 from tpusim.tf.graph.ops import make_node
 from tpusim.tf.graph.writer import serialize_graph
 from tpusim.tf.host.variables import Variable, Variables
-from tpusim.tf.private.sessions import Runtime
+from tpusim.tf.private.session_runtime import Runtime
 
 Key: TypeAlias = tuple[str, str]  # A variable's container and shared name.
 

@@ -22,7 +22,8 @@ from tpusim.tf.graph.vocabulary import ANONYMOUS
 from tpusim.tf.host.from_tensorflow.session_kernels import Handle, SessionKernels
 from tpusim.tf.host.from_tensorflow.tensors import array_of
 from tpusim.tf.private import calling_line, new_tensor, sessions
-from tpusim.tf.private.sessions import PartialRun, Request, RunInTensorFlow, Runtime
+from tpusim.tf.private.session_runtime import Runtime
+from tpusim.tf.private.sessions import PartialRun, Request, RunInTensorFlow
 from tpusim.tf.runner import GraphRunner, Unfed
 
 _NO_STEP = Terms(is_step=False)

@@ -34,6 +34,7 @@ from tpusim.tf.host.launching import Launcher
 from tpusim.tf.host.staging import STAGING_OPS, staging_kernel
 from tpusim.tf.host.state import HostState
 from tpusim.tf.host.staying import Readers, receiving_stand_ins
+from tpusim.tf.host.tpu_system import TpuSystem
 from tpusim.tf.host.transfers import TRANSFER_OPS, Transfer, host_of, place_of, program_key, transfer_kernel
 from tpusim.tf.host.variables import Variable, variable_footprint
 from tpusim.tf.kernels import find_kernel, lists
@@ -48,7 +49,6 @@ if TYPE_CHECKING:
     from tpusim.tf.host.from_tensorflow.waiting import Attempts
 
 _PASS_THROUGH = ("Identity", "IdentityN", "PlaceholderWithDefault", "Snapshot", "StopGradient")
-# Variables live as long as the simulator, and setting up a simulated TPU only drops its embedding tables.
 _SYSTEM_OPS = ("ConfigureDistributedTPU", "ShutdownDistributedTPU")
 _NOTHING_TO_DO = ("DisableCopyOnRead", "NoOp")
 FREE_OPS = (
@@ -198,7 +198,8 @@ class Interpreter:
         return None
 
     def _reset_system(self, node: Node, inputs: Values) -> Values:
-        self._session.state(EmbeddingEngine).reset()
+        system = self._session.state(TpuSystem)
+        (system.shut_down if node.op == "ShutdownDistributedTPU" else system.initialize)()
         return [np.array(serialized_topology(self._session.tpu), object)][: len(node.dtypes)]
 
     def _compute(self, node: Node, dtypes: Sequence[DType], readers: Readers | None) -> Callable[[Values], Values]:

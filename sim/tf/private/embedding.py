@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 from typing import Any
 
 from tensorflow.python.tpu import tpu_embedding_v2_utils, tpu_strategy_util
@@ -11,12 +12,12 @@ from tpusim.support.patching import wrapping
 
 
 @contextmanager
-def serving_embeddings(on_reset: Callable[[], None]) -> Iterator[None]:
-    """`on_reset` hears when the TPU system is initialised or shut down."""
+def serving_embeddings(on_initialize: Callable[[], None], on_shutdown: Callable[[], None]) -> Iterator[None]:
+    """The two hear of changes to the TPU system, which end its tables."""
 
-    def resetting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def telling(listener: Callable[[], None], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        on_reset()
+        listener()
         return result
 
     def describe(original: Callable[..., None], optimizer: Any, parameters: Any) -> None:
@@ -26,8 +27,8 @@ def serving_embeddings(on_reset: Callable[[], None]) -> Iterator[None]:
         original(optimizer, parameters)
 
     with (
-        wrapping(tpu_strategy_util, "initialize_tpu_system_impl", resetting),
-        wrapping(tpu_strategy_util, "shutdown_tpu_system_impl", resetting),
+        wrapping(tpu_strategy_util, "initialize_tpu_system_impl", partial(telling, on_initialize)),
+        wrapping(tpu_strategy_util, "shutdown_tpu_system_impl", partial(telling, on_shutdown)),
         wrapping(tpu_embedding_v2_utils._Optimizer, "_set_optimization_parameters", describe),
     ):
         yield

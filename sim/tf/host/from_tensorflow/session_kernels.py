@@ -24,7 +24,8 @@ from tpusim.tf.kernels.kernel import failure
 from tpusim.tf.lowering.host import Evaluator
 from tpusim.tf.private.excerpts import brief, with_library
 from tpusim.tf.private.queues import QUEUE_MAKERS, QueueLimits
-from tpusim.tf.private.sessions import Runtime, reference_inputs
+from tpusim.tf.private.session_runtime import Runtime
+from tpusim.tf.private.sessions import reference_inputs
 
 # Ours. On a node that reads or changes reference variables: their nodes in the script's graph.
 REFERENCES = "_tpusim_references"

@@ -1,6 +1,7 @@
 """Threads that feed a running step, or drain it. Events force each order, so nothing depends on real time."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -268,3 +269,40 @@ def test_a_daemon_that_still_waits_ends_with_the_block(stalls):
         await_a_stall(stalls)
     daemon.join()
     assert simulator.report().ok
+
+
+def test_a_feeder_that_never_ends_is_held_to_the_pace_of_the_steps(monkeypatch):
+    monkeypatch.setattr("tpusim.runtime.threads.turns._UNHELD_BYTES_MAX", 0)
+    stop, fed = threading.Event(), []
+
+    def feed():
+        while not stop.is_set():
+            fed.append(enqueue(1))
+
+    with tpusim.simulate_tensorflow(queue_depth=2):
+        step = step_of(loop(1, gives=False))
+        enqueue(1)
+        step()
+        feeder = started(feed)
+        while len(fed) < 2:
+            time.sleep(0.01)
+        for _ in range(3):
+            time.sleep(0.2)
+            assert step() == 1
+        count = len(fed)
+        stop.set()
+        feeder.join()
+    assert count < 12
+
+
+def test_an_eager_shutdown_empties_the_feeds():
+    with tpusim.simulate_tensorflow():
+        resolver, step = tf.distribute.cluster_resolver.TPUClusterResolver(""), step_of(loop(1, gives=False))
+        enqueue(1)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+        enqueue(2)
+        assert step() == 1
+        tf.tpu.experimental.shutdown_tpu_system(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+        enqueue(3)
+        assert step() == 3

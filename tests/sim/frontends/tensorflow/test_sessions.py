@@ -254,6 +254,43 @@ def test_a_daemon_that_held_the_simulator_still_shows_its_errors(monkeypatch):
     assert errors == [KeyError]
 
 
+def test_a_later_node_may_have_the_name_of_an_earlier_scope(session, either_control_flow):
+    with v1.variable_scope("scale"):
+        factor = v1.get_variable("factor", initializer=2.0, use_resource=True)
+    session.run(factor.initializer)
+    x = v1.placeholder(tf.float32, ())
+    (start,) = v1.get_default_graph().create_op("Identity", [x], name="scale/").outputs
+    power = tf.while_loop(lambda trip, _: trip < 3, lambda trip, y: (trip + 1, y * factor * x), (0, start))[1]
+    (slope,) = v1.gradients(power, x)
+    assert start.op.name == "scale"
+    assert session.run([power, slope], {x: 3.0}) == [8 * 3**4, 32 * 3**3]
+    assert session.run(v1.tpu.rewrite(tf.negative, [power]), {x: 1.0}) == [-8]
+
+
+def test_feeds_are_empty_after_a_shutdown(tmp_path):
+    with tpusim.simulate_tensorflow(record=tmp_path / "run.tpurec") as simulator, tf.Graph().as_default():
+        x = v1.placeholder(tf.float32, ())
+        enqueue = tf.raw_ops.InfeedEnqueue(input=x, shape=(), device_ordinal=0)
+        dequeue = tf.raw_ops.OutfeedDequeue(dtype=tf.float32, shape=(), device_ordinal=0)
+
+        def echo_twice():
+            value = tf.raw_ops.InfeedDequeue(dtype=tf.float32, shape=())
+            return [tf.raw_ops.OutfeedEnqueue(input=value) for _ in range(2)]
+
+        step = v1.tpu.rewrite(echo_twice)
+        for first in (10, 20):
+            with v1.Session() as session:
+                session.run(v1.tpu.initialize_system())
+                for each in (first, first + 1):
+                    session.run(enqueue, {x: each})
+                session.run(step)
+                session.run(v1.tpu.shutdown_system())
+                assert session.run(dequeue) == first
+    report, replayed = simulator.report(), tpusim.replay(tmp_path / "run.tpurec")
+    assert {each.kind for each in report.findings} == {"unread_messages"}
+    assert (replayed.status, replayed.digest) == ("ok", report.digest)
+
+
 def test_a_partial_run_on_the_cpu_takes_feeds_later_and_runs_each_effect_once(session):
     a, b, count = v1.placeholder(tf.float32, ()), v1.placeholder(tf.float32, ()), tf.Variable(0.0)
     with tf.control_dependencies([bump := count.assign_add(a, read_value=False)]):
