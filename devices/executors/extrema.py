@@ -54,14 +54,16 @@ def _extremum_of(instruction: Instruction) -> str:
 
 
 def keep_negated_zeros(computation: Computation) -> Computation:
-    """The library negates by subtracting from zero, which never gives -0. Ahead of extrema a product stands in."""
+    """The library negates by subtracting from zero, which never gives -0. Beside extrema a product stands in."""
     names = set[tuple[object, ...]]()
     for called in computation.reachable():
         by_extrema, by_others = set[int](), {called.root}
         for each in called.instructions:
             (by_extrema if _extremum_of(each) else by_others).update(each.operands)
-        operands = (called.instructions[position] for position in by_extrema - by_others)
-        names.update((each.name, each.origin, each.type) for each in operands if each.opcode == "negate")
+        for position, each in enumerate(called.instructions):
+            is_ahead = position in by_extrema and position not in by_others
+            if each.opcode == "negate" and (is_ahead or _extremum_of(called.instructions[each.operands[0]])):
+                names.add((each.name, each.origin, each.type))
 
     def rule(emitter: Emitter, instruction: Instruction) -> int:
         if instruction.opcode != "negate" or (instruction.name, instruction.origin, instruction.type) not in names:

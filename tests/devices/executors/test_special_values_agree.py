@@ -125,6 +125,16 @@ def test_pooling_after_a_relu_keeps_special_values(dtype, floor, padding):
     assert_agree(lowered(program, x).entry, [x])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_the_negation_of_an_extremum_keeps_the_sign_of_zero(dtype):
+    def program(x):
+        pooled = lax.reduce_window(x, np.array(-np.inf, dtype), lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+        return -pooled, -x.min(1)
+
+    x = np.random.default_rng(0).choice(np.array([0.0, -0.0, 1, -1], dtype), (32, 6, 26, 32))
+    assert_agree(lowered(program, x).entry, [x])
+
+
 @pytest.mark.parametrize("size", [4, 2**17])
 @pytest.mark.parametrize("function", [lambda x: lax.rem(x, 1.0), lambda x: abs(lax.complex(x, x))])
 def test_no_operand_comes_back_as_a_subnormal(function, size):
