@@ -39,18 +39,24 @@ _STAGE_SIZES = {
     ),
 }
 _QUEUE_OPS = ("QueueEnqueueV2", "QueueEnqueueManyV2", "QueueDequeueV2", "QueueDequeueManyV2", "QueueDequeueUpToV2")
-_BY_KEY = ("MapPeek", "MapUnstage", "OrderedMapPeek", "OrderedMapUnstage")
-_ACCUMULATOR_OP = "ResourceAccumulatorTakeGradient"
-WAITING_OPS = frozenset({*_STAGE_SIZES, *_QUEUE_OPS, _ACCUMULATOR_OP})
-_FIRST_LOOK_SECONDS, _LOOK_SECONDS = 2, 0.5  # A kernel that does not wait takes microseconds.
+_PEEKS = {f"{area}Map{verb}": f"{area}MapPeek" for area in ("", "Ordered") for verb in ("Peek", "Unstage")}
+_APPLY_GRADIENT, _TAKE_GRADIENT = "ResourceAccumulatorApplyGradient", "ResourceAccumulatorTakeGradient"
+WAITING_OPS = frozenset({*_STAGE_SIZES, *_QUEUE_OPS, _APPLY_GRADIENT, _TAKE_GRADIENT})  # And those that end a wait.
+_LOOK_SECONDS = 2  # A kernel that does not wait takes microseconds.
 
 
 def waiting(node: Node, asking: Asking, limits_of: Callable[[Any], QueueLimits]) -> Waiting:
     """For one of WAITING_OPS."""
     if node.op in _STAGE_SIZES:
-        return partial(_stage, node, asking(_STAGE_SIZES[node.op], node.attrs, ()))
-    if node.op == _ACCUMULATOR_OP:
-        return partial(_on_a_thread, is_ready=None)
+        area_size = asking(_STAGE_SIZES[node.op], node.attrs, ())
+        if node.op in _PEEKS:
+            return partial(_by_key, area_size, asking(_PEEKS[node.op], node.attrs, [DType.INT64, DType.INT32]))
+        return partial(_stage, node, area_size)
+    if node.op == _APPLY_GRADIENT:
+        return partial(_once, is_ready=None)
+    if node.op == _TAKE_GRADIENT:
+        applied = asking("ResourceAccumulatorNumAccumulated", {}, [DType.RESOURCE])
+        return lambda compute, inputs: _once(compute, inputs, lambda: bool((applied(inputs) >= inputs[1]).all()))
     size, is_closed = (asking(op, {}, [DType.RESOURCE]) for op in ("QueueSizeV2", "QueueIsClosedV2"))
 
     def attempts(compute: Compute, inputs: Values) -> Attempts:
@@ -86,33 +92,42 @@ def _once(compute: Compute, inputs: Values, is_ready: Callable[[], bool] | None)
     return outputs
 
 
-def _on_a_thread(compute: Compute, inputs: Values, is_ready: Callable[[], bool] | None) -> Attempts:
-    """Nothing can call the kernel off, so after a deadlock it goes on waiting."""
-    outcome: Future[Values] = Future()
+def _on_a_thread(
+    call: Callable[[], Any], size: Callable[[], Any], is_ready: Callable[[], bool] | None
+) -> Generator[Attempt, Any, Any]:
+    """It is given time to end at first, and whenever its area's size has changed. Nothing can call it off."""
+    outcome, last_size = Future[Any](), None
 
     def run() -> None:
         try:
-            outcome.set_result(compute(inputs))
+            outcome.set_result(call())
         except Exception as error:
             outcome.set_exception(error)
 
-    def start() -> None:
-        threading.Thread(target=run, name="tpusim-waiting-op", daemon=True).start()
-        wait([outcome], _FIRST_LOOK_SECONDS)
+    def has_ended() -> bool:
+        nonlocal last_size
+        before, last_size = last_size, int(size())
+        return bool(wait([outcome], 0 if before == last_size else _LOOK_SECONDS).done)
 
-    yield Attempt(start, is_ready)
-    outputs: Values = yield Attempt(outcome.result, lambda: bool(wait([outcome], _LOOK_SECONDS).done))
-    return outputs
+    yield Attempt(threading.Thread(target=run, name="tpusim-waiting-op", daemon=True).start, is_ready)
+    return (yield Attempt(outcome.result, has_ended))
+
+
+def _by_key(size: Callable[[Values], Any], peek: Callable[[Values], Any], compute: Compute, inputs: Values) -> Attempts:
+    """A peek waits for the key, since one that outlives its step takes nothing."""
+    yield from _on_a_thread(partial(peek, inputs), partial(size, inputs), lambda: bool(size(inputs)))
+    return (yield from _once(compute, inputs, None))
 
 
 def _stage(node: Node, size: Callable[[Values], Any], compute: Compute, inputs: Values) -> Attempts:
     if not node.op.endswith("Stage"):
-        attempts = _on_a_thread if node.op in _BY_KEY else _once
-        return attempts(compute, inputs, lambda: bool(size(inputs) > (inputs[0] if node.op == "StagePeek" else 0)))
+        return _once(compute, inputs, lambda: bool(size(inputs) > (inputs[0] if node.op == "StagePeek" else 0)))
     # A part of a tuple takes no room.
     is_bounded = node.attrs["capacity"] and (node.op == "Stage" or inputs[1].size == len(node.attrs["dtypes"]))
-    attempts = _on_a_thread if node.attrs["memory_limit"] else _once
-    return attempts(compute, inputs, (lambda: bool(size(inputs) < node.attrs["capacity"])) if is_bounded else None)
+    has_room = (lambda: bool(size(inputs) < node.attrs["capacity"])) if is_bounded else None
+    if node.attrs["memory_limit"]:
+        return _on_a_thread(partial(compute, inputs), partial(size, inputs), has_room)
+    return _once(compute, inputs, has_room)
 
 
 def _are_rows(columns: Values) -> bool:

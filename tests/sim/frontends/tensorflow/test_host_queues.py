@@ -95,6 +95,23 @@ def test_a_key_that_comes_late_from_another_thread():
         stager.join()
 
 
+def test_a_wait_in_vain_for_a_key_takes_nothing_later():
+    area = {"dtypes": [tf.float32], "indices": [0], "shared_name": "wanted_twice"}
+    with tpusim.simulate_tensorflow():
+        raw.MapStage(key=np.int64(0), values=[1.0], **area)
+        with pytest.raises(tpusim.Deadlock):
+            in_a_step(lambda: raw.MapUnstage(key=np.int64(1), **area))
+        raw.MapStage(key=np.int64(1), values=[7.0], **area)
+        assert in_a_step(lambda: raw.MapUnstage(key=np.int64(1), **area)) == [7]
+
+
+def test_one_run_takes_the_gradient_that_its_cluster_makes():
+    with tpusim.simulate_tensorflow(), tf.Graph().as_default(), v1.Session() as session:
+        accumulator = v1.ConditionalAccumulator(tf.float32, ())
+        applied = accumulator.apply_grad(on_a_core(tf.constant(2.0)))
+        assert session.run([accumulator.take_grad(1), applied])[0] == -2
+
+
 def test_a_kernels_error_comes_back_from_its_thread():
     with tpusim.simulate_tensorflow(), pytest.raises(tf.errors.ResourceExhaustedError, match="memory limit"):
         in_a_step(lambda: raw.Stage(values=[np.ones(4)], memory_limit=24, shared_name="too_small"))
