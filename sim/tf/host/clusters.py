@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,7 +23,7 @@ from tpusim.tf.graph.ir import Function, Graph, Node
 from tpusim.tf.graph.verify import function_type
 from tpusim.tf.graph.writer import fingerprint
 from tpusim.tf.host.compile_profile import Profile, megamorphic
-from tpusim.tf.host.padded_batches import check_at_bounds
+from tpusim.tf.host.padded_batches import check_at_bounds, on_padding
 from tpusim.tf.host.state import HostState
 from tpusim.tf.lowering.function import Argument, Lowered, constant_arguments, lower_function
 from tpusim.tf.lowering.precision import at_full_precision
@@ -191,21 +190,27 @@ class ClusterCompiler:
         is_first: bool = False,
     ) -> Compiled:
         grid, function = cluster.grid, cluster.function
-        lower_for = partial(
-            lower_function, self._graph, function, num_replicas=grid.replicas, num_cores_per_replica=grid.partitions
-        )
-
-        def lower() -> Lowered:
-            try:
-                return lower_for(arguments)
-            except CompileError:
-                if 0 in _true_sizes(cluster, arguments):  # An op may refuse an empty axis, but not one of padding.
-                    with suppress(CompileError):
-                        return lower_for(_as_a_tpu_sees(cluster, arguments))
-                raise
-
         is_spread = is_partitioned(function, self._graph, grid)  # An entry has no room for its annotations.
-        lowered = self._disk.lowered(function, grid, arguments, lower) if self._disk and not is_spread else lower()
+
+        def lowered_for(given: Sequence[Argument]) -> Lowered:
+            lower = partial(
+                lower_function,
+                self._graph,
+                function,
+                given,
+                num_replicas=grid.replicas,
+                num_cores_per_replica=grid.partitions,
+            )
+            return self._disk.lowered(function, grid, given, lower) if self._disk and not is_spread else lower()
+
+        try:
+            lowered = lowered_for(arguments)
+        except CompileError as refusal:
+            if 0 not in _true_sizes(cluster, arguments):
+                raise
+            lowered = lowered_for(_as_a_tpu_sees(cluster, arguments))  # An op that refuses an empty axis takes padding.
+            for finding in refusal.findings:
+                self._session.machine.ledger.note(on_padding(finding))
         if cluster.sizes and is_first:
             for finding in check_at_bounds(self._graph, function, _as_a_tpu_sees(cluster, arguments), grid):
                 self._session.machine.ledger.note(finding)

@@ -30,6 +30,17 @@ def check_at_bounds(graph: Graph, function: Function, arguments: Sequence[Argume
     return []
 
 
+def on_padding(refusal: Finding) -> Finding:
+    """For what an op refused of an empty batch."""
+    return Finding(
+        "dynamic_batch",
+        f"A replica's batch is empty, so it ran on padding, as on a TPU. An element that it takes from the batch is "
+        f"padding too. With the empty batch itself: {refusal.cause}",
+        remedy=f"guard that work with `tf.cond` on the batch's size, or {_REMEDY}.",
+        places=refusal.places,
+    )
+
+
 def _warning(refusal: Finding) -> Finding:
     return Finding(
         "dynamic_batch",

@@ -154,7 +154,7 @@ def test_a_short_batch_can_show_its_padding(strategy):
     assert [each.numpy().tolist() for each in padded[:3]] == [[0, 0], [1, 0], [1, 2]]
 
 
-def test_an_empty_batch_passes_ops_that_refuse_an_empty_axis(strategy):
+def test_an_empty_batch_passes_ops_that_refuse_an_empty_axis(simulator, strategy):
     def replica(x):
         similarity = x[:, None] * x
         loss = tf.nn.softmax_cross_entropy_with_logits(tf.eye(tf.size(x)), similarity)
@@ -164,6 +164,7 @@ def test_an_empty_batch_passes_ops_that_refuse_an_empty_axis(strategy):
     assert [winners.numpy().tolist() for winners, _ in found[:3]] == [[], [0], [1, 1]]
     of_two_rows = np.log1p(np.exp(1.0)) + np.log1p(np.exp(-2.0))
     np.testing.assert_allclose([total for _, total in found], [2 * of_two_rows] * 8, rtol=1e-5)
+    assert any("ran on padding" in each.message for each in simulator.report().findings)
 
 
 def test_a_short_batch_can_be_masked_and_can_bound_a_size(strategy):
