@@ -160,12 +160,10 @@ class Machine:
         self._dispatcher.backlog.drop()
 
     def empty_feeds(self) -> None:
-        """Of the cores that have no launch. What they held is still reported as unread."""
+        """Of the cores that have no launch."""
         states, ledger = self._dispatcher.states, self.ledger
         if not (cores := {each.core for each in +ledger.unread if each.is_feed and not states[each.core].queue}):
             return
-        for finding in ledger.unread_findings(of_feeds=True):
-            ledger.note(finding)
         self._dispatcher.forget_messages(cores)
         self._hosts.inbox.discard(lambda channel, _: channel.core in cores)
         ledger.forget_unread(lambda channel: channel.core in cores)

@@ -136,6 +136,10 @@ class Session:
     def status(self) -> Status:
         return Status(self.machine.ledger.steps, self._simulated_seconds(), self.step, self.steps)
 
+    def unread_entries(self) -> list[Finding]:
+        """Cores that only price a program do not count what it would take from a feed."""
+        return self.machine.ledger.unread_findings(of_feeds=True) if self.harness.keeps_values else []
+
     def report(self) -> Report:
         machine = self.machine
         report = ledger_report(machine.ledger, self.cores, self.tpu.name, self.settings.engine, machine.host_seconds)
@@ -145,8 +149,7 @@ class Session:
             findings=(
                 *self._injector.findings(),
                 *machine.ledger.findings,
-                # Cores that only price a program do not count what it would take from a feed.
-                *(machine.ledger.unread_findings(of_feeds=True) if self.harness.keeps_values else ()),
+                *self.unread_entries(),
                 *advice,
             ),
             compilations=self.compilations,

@@ -71,6 +71,7 @@ class Turns:
         self._stepping: threading.Thread | None = None
         self._waiting: dict[threading.Thread, _Turn] = {}
         self._overfed_at: WeakKeyDictionary[threading.Thread, float] = WeakKeyDictionary()
+        self._taken_at_last_hold: dict[Channel, int] = {}
         self._jobs: list[Job[Any]] = []
         self._blas_limit = ExitStack()  # For as long as there are any.
         self._is_closed = False
@@ -208,14 +209,16 @@ class Turns:
         if others := self._company.others(self._waiting):
             nbytes = 0 if all(doing is Doing.PARKED for doing in others.values()) else overflow.nbytes
             self._wait(turn, _PAUSE_SECONDS_MIN + nbytes * _PAUSE_SECONDS_PER_BYTE, wakes=True)
-        if overflow.is_full and overflow.nbytes > _UNHELD_BYTES_MAX:
+        if overflow.is_full and overflow.nbytes > _UNHELD_BYTES_MAX and not self._clocks.is_the_hosts:
             self._hold(turn, overflow.channel)
 
     def _hold(self, turn: _Turn, channel: Channel) -> None:
-        """Until a core takes an entry, as on a TPU, but not while anything might be waiting for this thread."""
-        ledger, deadline = self._machine.ledger, time.monotonic() + _HOLD_SECONDS
-        entries = ledger.unread[channel]
-        while ledger.unread[channel] >= entries and time.monotonic() < deadline and not self._is_closed:
+        """Until a core takes an entry, as on a TPU. Only while cores take them, and none waits for this thread."""
+        received, deadline = self._machine.ledger.received, time.monotonic() + _HOLD_SECONDS
+        if (taken := received.get(channel, 0)) == self._taken_at_last_hold.get(channel, 0):
+            return
+        self._taken_at_last_hold[channel] = taken
+        while received[channel] == taken and time.monotonic() < deadline and not self._is_closed:
             is_step_waiting = any(each.terms.is_step for each in self._waiting.values())
             is_working = self._stepping or Doing.WORKING in self._company.others(self._waiting).values()
             if is_step_waiting or not is_working or turn.terms.is_cancelled():

@@ -14,6 +14,8 @@ class TpuSystem:
     def initialize(self) -> None:
         self._session.state(EmbeddingEngine).reset()
         if self._is_shut_down:  # Not before, since a thread may still be reading the last of an outfeed.
+            for finding in self._session.unread_entries():
+                self._session.machine.ledger.note(finding)
             self._session.machine.empty_feeds()
         self._is_shut_down = False
 

@@ -295,6 +295,17 @@ def test_a_feeder_that_never_ends_is_held_to_the_pace_of_the_steps(monkeypatch):
     assert count < 12
 
 
+def test_entries_ahead_of_the_first_step_are_not_held(monkeypatch):
+    monkeypatch.setattr("tpusim.runtime.threads.turns._UNHELD_BYTES_MAX", 0)
+    monkeypatch.setattr("tpusim.runtime.threads.turns._HOLD_SECONDS", 600)
+    with tpusim.simulate_tensorflow(queue_depth=2):
+        feeder, deadline = started(lambda: [enqueue(each) for each in range(6)]), time.monotonic() + 60
+        while feeder.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert not feeder.is_alive()
+        assert step_of(loop(6, gives=False))() == 15
+
+
 def test_an_eager_shutdown_empties_the_feeds():
     with tpusim.simulate_tensorflow():
         resolver, step = tf.distribute.cluster_resolver.TPUClusterResolver(""), step_of(loop(1, gives=False))
