@@ -1,6 +1,5 @@
 """Choosing how the host runs each node."""
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -38,7 +37,7 @@ from tpusim.tf.host.tpu_system import TpuSystem
 from tpusim.tf.host.transfers import TRANSFER_OPS, Transfer, host_of, place_of, program_key, transfer_kernel
 from tpusim.tf.host.variables import Variable, variable_footprint
 from tpusim.tf.kernels import find_kernel, lists
-from tpusim.tf.kernels.printing import printed_text
+from tpusim.tf.kernels.printing import print_text
 from tpusim.tf.lowering.host import MAX_TENSOR_BYTES, Evaluator, NoBuiltInKernel, can_evaluate, too_large
 from tpusim.tf.lowering.values import pads_strings
 from tpusim.tf.passes.assignment import serialized_topology
@@ -305,8 +304,7 @@ def _footprint(op: str, inputs: Values) -> Footprint:
 
 
 def _print(node: Node, inputs: Values) -> Values:
-    stream = sys.stdout if node.text("output_stream") == "stdout" else sys.stderr
-    print(printed_text(node, inputs), end="", file=stream, flush=True)
+    print_text(node, inputs)
     return inputs[: len(node.dtypes)]
 
 

@@ -1,5 +1,6 @@
 """The ops that show tensors to people: StringFormat, the prints and Assert."""
 
+import sys
 from collections.abc import Sequence
 from types import MappingProxyType
 
@@ -7,6 +8,18 @@ from tpusim.devices.hlo.types import Array, ArrayType
 from tpusim.tf.graph.ir import Node
 from tpusim.tf.kernels.abbreviation import summarize_ends, summarize_start
 from tpusim.tf.kernels.kernel import SCALAR, HostOp, failure, string_array
+
+
+def print_text(node: Node, inputs: Sequence[Array]) -> None:
+    text, stream = printed_text(node, inputs), node.text("output_stream")
+    if not stream.startswith("file://"):
+        print(text, end="", file=sys.stdout if stream == "stdout" else sys.stderr, flush=True)
+        return
+    try:
+        with open(stream.removeprefix("file://"), "a", encoding="utf-8", newline="") as file:
+            file.write(text)
+    except OSError as error:
+        raise failure(node, f"it cannot append to {stream}: {error.strerror}.") from None
 
 
 def printed_text(node: Node, inputs: Sequence[Array]) -> str:

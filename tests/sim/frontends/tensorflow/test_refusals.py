@@ -75,6 +75,20 @@ def test_an_old_summary_in_a_step_is_refused_with_the_ways_out(strategy):
         assert part in summary
 
 
+def test_a_print_beside_a_step_appends_to_its_file(strategy, tmp_path):
+    @tf.function
+    def step(path):
+        tf.print(
+            "loss", strategy.reduce("sum", strategy.run(lambda: tf.ones(())), None), output_stream=f"file://{path}"
+        )
+
+    for _ in range(2):
+        step(str(tmp_path / "loss.txt"))
+    assert (tmp_path / "loss.txt").read_text() == "loss 8\nloss 8\n"
+    with pytest.raises(tpusim.RuntimeFault, match="cannot append"):
+        step(str(tmp_path / "absent" / "loss.txt"))
+
+
 def test_a_print_needs_soft_placement_and_appears_on_each_replicas_host(capfd):
     def replica():
         tf.print("replica", tf.distribute.get_replica_context().replica_id_in_sync_group * 2)
