@@ -13,13 +13,13 @@ Effects = dict[tuple[Hashable, ...], bool]
 
 CORES = ("cores",)
 EXECUTE_OPS = ("TPUExecute", "TPUExecuteAndUpdateVariables")
+PASS_HANDLES_ON = ("Identity", "TPUReplicatedInput", *PARTITIONED_INPUTS)
 
 _ANY_RESOURCE = ("resource",)
 _TAKE_ELEMENTS = ("DatasetToSingleElement", "DatasetToTFRecord", "ReduceDataset")
-_PASS_HANDLES_ON = ("Identity", "TPUReplicatedInput", *PARTITIONED_INPUTS)
 _TOUCH_NOTHING = (
     *("IdentityN", "VarHandleOp", "_Arg", "_TPUCompileMlir", "_XlaCompileMlirPlaceholderProgramKey"),
-    *_PASS_HANDLES_ON,
+    *PASS_HANDLES_ON,
 )
 
 
@@ -67,7 +67,7 @@ def _resources(ref: Ref, nodes: Mapping[str, Node]) -> Iterator[tuple[Hashable, 
     pending = [ref]
     while pending:
         node = nodes[pending.pop().node]
-        if node.op in _PASS_HANDLES_ON:
+        if node.op in PASS_HANDLES_ON:
             pending += node.inputs
         else:
             yield _variable(node) if node.op == "VarHandleOp" else _ANY_RESOURCE

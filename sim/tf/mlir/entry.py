@@ -53,7 +53,8 @@ def _choose(symbols: Mapping[str, Operation], path: Path, wanted: str | None) ->
     for each in list(functions.values()):
         for exported in each.attrs.get("tf_saved_model.exported_names", ()):
             functions.setdefault(exported.decode(errors="replace"), each)
-    name = wanted.removeprefix("@") if wanted else public[0] if len(public) == 1 else "main"
+    default = "serving_default" if "serving_default" in functions and "main" not in functions else "main"
+    name = wanted.removeprefix("@") if wanted else public[0] if len(public) == 1 else default
     if name not in functions:
         choice = f" Name one with --signature: {', '.join((public or list(functions))[:8])}." if functions else ""
         raise InputError(f"{path}: The module has no function @{name}.{suggestion(name, functions)}{choice}")
@@ -131,7 +132,10 @@ class _Reader:
         elif isinstance(given, np.ndarray) and given.dtype in {each.numpy for each in DType}:
             dtype, shape = DType.of(given.dtype), Shape(given.shape)
         else:
-            raise self._function.error(f"does not say what the resource {name} holds. Give a variable's value as input")
+            raise self._function.error(
+                f"does not say what the resource {name} holds. Give a variable's value as input. An iterator, a table "
+                "or a summary writer cannot be given: make it inside the function"
+            )
         variable = fresh(f"{name}/variable")
         handle = self._node(variable, "VarHandleOp", dtype=dtype, shape=shape, shared_name=variable.encode())
         if isinstance(saved, np.ndarray):

@@ -17,6 +17,7 @@ from tpusim.tf.graph.verify import function_type
 from tpusim.tf.graph.vocabulary import CLUSTER, ORDINAL_PLACEHOLDER
 from tpusim.tf.mlir.effects import CORES, EXECUTE_OPS, Order, effects_of, resource_effects
 from tpusim.tf.mlir.functions import Functions
+from tpusim.tf.mlir.gathering import with_clusters_together
 from tpusim.tf.mlir.launches import KEY_PLACEHOLDER
 from tpusim.tf.mlir.replicas import (
     MAX_REPLICAS,
@@ -64,7 +65,7 @@ class Importer:
     def block(self, block: Block, scope: Scope, context: Context) -> Sequence[Ref]:
         """Returns the values that it ends with."""
         *operations, last = block.operations
-        for operation in operations:
+        for operation in operations if context.on_core else with_clusters_together(operations):
             self._readers.get(operation.name, self._plain)(operation, scope, _own_context(operation, context))
         scope.must_run += scope.controls(last.operands)
         return scope.refs(last.operands)

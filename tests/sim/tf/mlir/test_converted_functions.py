@@ -40,6 +40,16 @@ def one_constant_everywhere(launch, outside, w, x):
     return launch(lambda y: y[0] * 2.0, y) + y[0]
 
 
+def fed_by_an_iterator(launch, outside, w, x):
+    return launch(lambda y: y * w, next(iter(tf.data.Dataset.from_tensors(x))))
+
+
+def random_on_both_sides(launch, outside, w, x):
+    y = launch(lambda y: y * w, x + tf.floor(tf.random.uniform([3])))
+    w.assign_add(y[0])
+    return launch(lambda y: y * w + tf.floor(tf.random.uniform([3])), y + tf.floor(tf.random.uniform([3])))
+
+
 def on_the_tpu(step, x):
     return tf.compat.v1.tpu.rewrite(step, [x])[0]
 
@@ -55,11 +65,21 @@ def function_of(program, launch, outside):
 
 @pytest.mark.parametrize("stage", ["default", "imported", "bridged", "exported"])
 @pytest.mark.parametrize(
-    "program", [update, read_after_a_loop, write_after_a_loop, write_after_a_pipeline, one_constant_everywhere]
+    "program",
+    [
+        update,
+        read_after_a_loop,
+        write_after_a_loop,
+        write_after_a_pipeline,
+        one_constant_everywhere,
+        fed_by_an_iterator,
+        random_on_both_sides,
+    ],
 )
 def test_it_gives_the_same_values(program, stage, tmp_path):
     function, _ = function_of(program, on_the_tpu, m.outside)
     text = m.converted(function.get_concrete_function(tf.TensorSpec([3])), stage)
     found, _ = m.results(m.saved(text, tmp_path), m.arguments(X, np.float32(5)))
     on_cpu, w = function_of(program, m.in_place, m.in_place)
-    assert_allclose(found, [on_cpu(X), w.numpy()])
+    assert_allclose(found[0], on_cpu(X))
+    assert_allclose(found[1], w.numpy())
