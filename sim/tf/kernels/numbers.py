@@ -15,6 +15,7 @@ from tpusim.tf.kernels.kernel import HostOp, failure, like_first_input, quoted, 
 
 _FLOATS = (DType.HALF, DType.BFLOAT16, DType.FLOAT, DType.DOUBLE)
 _COMPLEX = (DType.COMPLEX64, DType.COMPLEX128)
+_DIGITS_MAX = 2**16
 _INTEGER = re.compile(rb"[+-]?\d+")
 _DECIMAL = re.compile(rb"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?|nan)", re.IGNORECASE)
 _HEXADECIMAL = re.compile(rb"[+-]?0x([\da-f]+\.?[\da-f]*|\.[\da-f]+)(p[+-]?\d{1,3})?", re.IGNORECASE)
@@ -32,6 +33,8 @@ def _check_notation(node: Node, dtype: DType) -> None:
     scientific, shortest = node.attrs["scientific"], node.attrs["shortest"]
     if dtype not in (*_FLOATS, *_COMPLEX, DType.STRING) and (scientific or shortest or node.attrs["precision"] >= 0):
         raise failure(node, f"`precision`, `scientific` and `shortest` do not apply to {dtype}.", "leave them unset.")
+    if max(node.attrs["width"], node.attrs["precision"]) > _DIGITS_MAX:
+        raise failure(node, f"`width` or `precision` is above the limit of {_DIGITS_MAX}.", "lower it.")
     if scientific and shortest:
         raise failure(node, "both `scientific` and `shortest` are set.", "choose one.")
     if node.text("fill") not in ("", " ", "+", "-", "0", "#"):

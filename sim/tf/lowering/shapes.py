@@ -66,7 +66,8 @@ class _Inference:
                 raise CompileError(error.finding(CompileError, node.origin)) from None
         count = len(node.dtypes)
         outputs = list(found) if found is not None and len(found) == count else [UNKNOWN] * count
-        hints = node.attrs.get("_output_shapes") or node.attrs.get("output_shapes", ()) * (node.op in _STATES_SHAPES)
+        stated = node.attrs.get("output_shapes", ()) if node.op in _STATES_SHAPES else ()
+        hints = node.attrs.get("_output_shapes") or stated
         if len(hints) != count:
             return outputs
         return [

@@ -97,6 +97,19 @@ def test_graphs(tmp_path, name, form):
     fuzz(tmp_path / "graph.pb", damaged[form], lambda path: tpusim.run(path, fetch="y", max_iterations=20, **options))
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "status"),
+    [('key: "out_type"', 'key: "output_shapes"', "ok"), ("i: -1", "i: 99999999999", "runtime_error")],
+    ids=["an attribute of another op", "too many digits"],
+)
+def test_what_longer_hunts_have_found(tmp_path, old, new, status):
+    build, options = GRAPHS["training"]
+    text = format_graph(build().graph())
+    assert old in text
+    (tmp_path / "graph.pb").write_text(text.replace(old, new))
+    assert tpusim.run(tmp_path / "graph.pb", fetch="y", **options).status == status
+
+
 def module_bytes():
     vector, matrix = array("float32", 4), array("float32", 2, 2)
     listing, add = Listing(vector), binary("add", "float32")
