@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from tpusim.devices.executors.numpy.products import channels_last_orders
 from tpusim.devices.hlo.ir import Computation, Instruction
 from tpusim.devices.hlo.rewrite import Emitter, rewrite
 from tpusim.devices.hlo.types import ArrayType
@@ -31,13 +32,7 @@ def order_axes(computation: Computation) -> Computation:
 
 
 def _add_ordered(emitter: Emitter, convolution: Instruction) -> int:
-    numbers = convolution.attrs["convolution_dimension_numbers"]
-    images, result = (
-        (numbers[f"{s}_batch_dimension"], *numbers[f"{s}_spatial_dimensions"], numbers[f"{s}_feature_dimension"])
-        for s in ("input", "output")
-    )
-    features = numbers["kernel_input_feature_dimension"], numbers["kernel_output_feature_dimension"]
-    kernel = *numbers["kernel_spatial_dimensions"], *features
+    images, kernel, result = channels_last_orders(convolution.attrs["convolution_dimension_numbers"])
 
     def reordered(type_: Any, order: tuple[int, ...]) -> ArrayType:
         return ArrayType(type_.dtype, tuple(type_.shape[axis] for axis in order))

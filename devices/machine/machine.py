@@ -39,7 +39,7 @@ from typing import Any, TypeVar, cast
 from tpusim.channels.faults import Deadlock, Fault, RuntimeFault
 from tpusim.channels.findings import Finding
 from tpusim.channels.hangs import explain, starved
-from tpusim.channels.keys import QUEUE_DEPTH
+from tpusim.channels.keys import QUEUE_DEPTH, Channel
 from tpusim.channels.messages import Message
 from tpusim.channels.waits import LaunchWait, Stall, Wait, wait_graph
 from tpusim.devices.core.lockstep import CoresAtHand
@@ -161,12 +161,11 @@ class Machine:
 
     def empty_feeds(self) -> None:
         """Of the cores that have no launch."""
-        states, ledger = self._dispatcher.states, self.ledger
-        if not (cores := {each.core for each in +ledger.unread if each.is_feed and not states[each.core].queue}):
+        states = self._dispatcher.states
+        if not (cores := {each.core for each in +self.ledger.unread if each.is_feed and not states[each.core].queue}):
             return
         self._dispatcher.forget_messages(cores)
-        self._hosts.inbox.discard(lambda channel, _: channel.core in cores)
-        ledger.forget_unread(lambda channel: channel.core in cores)
+        self._drop_unread(lambda channel: channel.core in cores)
         if self._observer:
             self._observer.aborted(Abort("ok", False, [], sorted(cores)))
 
@@ -279,8 +278,7 @@ class Machine:
         self._scheduler.cancel(lambda owner: owner.is_over)
         self._hosts.drop_failed()
         emptied = self._dispatcher.drop_failed()
-        self._hosts.inbox.discard(lambda channel, _: channel.core in emptied)
-        self.ledger.forget_unread(lambda channel: channel.core in emptied)
+        self._drop_unread(lambda channel: channel.core in emptied)
         for submission in ended:
             clocks = (self.ledger.clocks.get(each.core, 0.0) for each in submission.launch.assignments)
             submission.ends_at = Moment(max(submission.served_until, *clocks))
@@ -330,8 +328,11 @@ class Machine:
         if any(not channel.is_feed for channel in self.ledger.unread):
             for finding in self.ledger.unread_findings(of_feeds=False) if are_findings else ():
                 self.ledger.note(finding)
-            self._hosts.inbox.discard(lambda channel, _: not channel.is_feed)
-            self.ledger.forget_unread(lambda channel: not channel.is_feed)
+            self._drop_unread(lambda channel: not channel.is_feed)
+
+    def _drop_unread(self, is_dropped: Callable[[Channel], bool]) -> None:
+        self._hosts.inbox.discard(lambda channel, _: is_dropped(channel))
+        self.ledger.forget_unread(is_dropped)
 
 
 def _as_fault(error: BaseException) -> Fault:

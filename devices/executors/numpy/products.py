@@ -184,23 +184,21 @@ def ragged_dot(op: Op) -> Kernel:
     return run
 
 
+def channels_last_orders(numbers: Mapping[str, Any]) -> tuple[tuple[int, ...], ...]:
+    """The transposes that put the features last in a convolution's input, filter and output."""
+    images, result = (
+        (numbers[f"{s}_batch_dimension"], *numbers[f"{s}_spatial_dimensions"], numbers[f"{s}_feature_dimension"])
+        for s in ("input", "output")
+    )
+    features = numbers["kernel_input_feature_dimension"], numbers["kernel_output_feature_dimension"]
+    return images, (*numbers["kernel_spatial_dimensions"], *features), result
+
+
 def convolution(op: Op) -> Kernel:
     """Copies each window into a row, and multiplies the rows by the filter, group by group."""
     numbers, dimensions = op.attrs["convolution_dimension_numbers"], op.attrs["window"]["dimensions"]
     feature_groups, batch_groups = op.attrs.get("feature_group_count") or 1, op.attrs.get("batch_group_count") or 1
-    input_order, output_order = (
-        (
-            numbers[f"{side}_batch_dimension"],
-            *numbers[f"{side}_spatial_dimensions"],
-            numbers[f"{side}_feature_dimension"],
-        )
-        for side in ("input", "output")
-    )
-    filter_order = (
-        *numbers["kernel_spatial_dimensions"],
-        numbers["kernel_input_feature_dimension"],
-        numbers["kernel_output_feature_dimension"],
-    )
+    input_order, filter_order, output_order = channels_last_orders(numbers)
     if op.result.size == 0 or op.operands[1].size == 0:
         return lambda *_: np.zeros(op.result.shape, op.result.dtype)
     batch, *places, outputs = (op.result.shape[axis] for axis in output_order)

@@ -95,7 +95,7 @@ class Turns:
             raise Busy
         outer = own.turn
         try:
-            if not terms.may_wait and (self._stepping or any(each.terms.is_step for each in self._waiting.values())):
+            if not terms.may_wait and (self._stepping or self._has_waiting_step()):
                 raise Busy
             self._company.callers.add(thread)
             own.turn, own.has_machine = _Turn(terms), True
@@ -199,7 +199,7 @@ class Turns:
             return ()
         since = time.monotonic() - _OVERFED_SECONDS
         overfeeding = [each for each in others if self._overfed_at.get(each, -math.inf) > since]
-        is_step_waiting = any(each.terms.is_step for each in (turn, *self._waiting.values()))
+        is_step_waiting = turn.terms.is_step or self._has_waiting_step()
         return vigil.verdict(self._machine.moves(), others, overfeeding, is_step_waiting)
 
     def _pace(self, turn: _Turn, overflow: Overflow) -> None:
@@ -219,9 +219,8 @@ class Turns:
             return
         self._taken_at_last_hold[channel] = taken
         while received[channel] == taken and time.monotonic() < deadline and not self._is_closed:
-            is_step_waiting = any(each.terms.is_step for each in self._waiting.values())
             is_working = self._stepping or Doing.WORKING in self._company.others(self._waiting).values()
-            if is_step_waiting or not is_working or turn.terms.is_cancelled():
+            if self._has_waiting_step() or not is_working or turn.terms.is_cancelled():
                 return
             self._wait(turn, _LOOK_SECONDS)
 
@@ -239,6 +238,9 @@ class Turns:
         finally:
             del self._waiting[thread]
         self._begin_stepping(turn.terms)
+
+    def _has_waiting_step(self) -> bool:
+        return any(each.terms.is_step for each in self._waiting.values())
 
     def _has_news(self) -> bool:
         jobs = (each.job for each in self._waiting.values())

@@ -27,8 +27,8 @@ def effects_of(node: Node, nodes: Mapping[str, Node], graph: Graph) -> Effects:
     """Of a node among `nodes`, with all that it runs. A dataset's functions run when its elements are taken."""
     effects = _own_effects(node, nodes, graph)
     if any(_variants(node, nodes)) and any(each.op in _TAKE_ELEMENTS for each in with_inner_nodes(node, graph)):
-        for name in reachable([node.name], lambda name: _variants(nodes.get(name, node), nodes)):
-            stage = nodes.get(name, node)
+        for name in reachable(_variants(node, nodes), lambda name: _variants(nodes[name], nodes)):
+            stage = nodes[name]
             inherited = {_ANY_RESOURCE: True} if stage.op == "_Arg" else _own_effects(stage, nodes, graph)
             effects |= {key: writes or effects.get(key, False) for key, writes in inherited.items()}
     return effects

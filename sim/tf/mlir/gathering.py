@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from tpusim.tf.dialect.operations import Operation, Value
 from tpusim.tf.graph.dtypes import DType
 from tpusim.tf.graph.vocabulary import CLUSTER, PARTITIONED_INPUTS, VARIABLE_READS
-from tpusim.tf.mlir.effects import PASS_HANDLES_ON
+from tpusim.tf.mlir.effects import PASS_HANDLES_ON, Order
 
 _NEVER_MEMBERS = ("Const", "VarHandleOp", *PARTITIONED_INPUTS)
 
@@ -41,25 +41,20 @@ def _needs(operations: Sequence[Operation], unit_of: dict[Operation, int]) -> To
     """An op needs its operands, and the earlier uses of the very same resource unless both only read it."""
     sorter = TopologicalSorter[int]()
     makers: dict[Value, int] = {}
-    resources: dict[Value, list[Hashable]] = {}
-    writer: dict[Hashable, list[int]] = defaultdict(list)
-    readers: dict[Hashable, list[int]] = defaultdict(list)
+    resources: dict[Value, list[tuple[Hashable, ...]]] = {}
+    order = Order()
     for each in operations:
         unit, values = unit_of[each], (*each.operands, *each.captured())
         needed = [makers[value] for value in values if value in makers]
-        used = [key for x in values if x.type.dtype is DType.RESOURCE for key in resources.get(x, [x])]
+        used = [key for x in values if x.type.dtype is DType.RESOURCE for key in resources.get(x, [(x,)])]
         if _op(each) in PASS_HANDLES_ON:
             resources |= dict.fromkeys(each.results, used)
         elif not used and (name := each.text("shared_name")):
-            resources |= {value: [(each.text("container"), name)] for value in each.results}
+            resources |= {value: [("named", each.text("container"), name)] for value in each.results}
         else:
-            for key in used:
-                needed += writer[key]
-                if _op(each) in VARIABLE_READS:
-                    readers[key].append(unit)
-                else:
-                    needed += readers.pop(key, ())
-                    writer[key] = [unit]
+            effects = dict.fromkeys(used, _op(each) not in VARIABLE_READS)
+            needed += map(int, order.waits(effects))
+            order.record(str(unit), effects)
         sorter.add(unit, *(other for other in needed if other != unit))
         makers |= dict.fromkeys(each.results, unit)
     return sorter

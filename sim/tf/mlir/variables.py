@@ -47,7 +47,7 @@ def _variables(accesses: Sequence[_Access]) -> tuple[object, ...]:
 class _Merging:
     def __init__(self, body: Body, cluster: Cluster) -> None:
         self._body, self._cluster, self._users = body, cluster, users(body)
-        self._before = ancestors(body.by_name, [cluster.name]) - {cluster.name}
+        self._before = ancestors(body.by_name, [cluster.name])
         self._after = descendants(body.nodes, [cluster.name])
         self._returned = set(body.results) if isinstance(body, Function) else set()
         self._moved: dict[str, Node] = {}  # Into the cluster.
@@ -83,7 +83,8 @@ class _Merging:
                 kept.append(index)
         nodes = (*(reads.get(node.name, node) for node in function.nodes), *writes)
         function = replace(function, nodes=nodes, results=tuple(function.results[index] for index in kept))
-        waits = (name for each in self._moved.values() for name in each.control if name in self._before)
+        earlier = self._before - {cluster.name}  # A write may wait for the cluster itself.
+        waits = (name for each in self._moved.values() for name in each.control if name in earlier)
         function = prune(with_arguments(function, arguments), library.graph)
         return self._rewired(Cluster(with_control(cluster.node, waits), function, bindings), kept, library)
 
@@ -151,5 +152,5 @@ class _Merging:
             accesses.append(_Access([node for (node,) in found], marker))
         own = {node.name: node for each in accesses for node in each.nodes}
         earlier = (name for node in own.values() for name in (node.inputs[0].node, *node.control))
-        is_free = all(n == self._cluster.name or n in self._before or n in self._moved or n in own for n in earlier)
+        is_free = all(name in self._before or name in self._moved or name in own for name in earlier)
         return accesses if is_free and all(node.op == "AssignVariableOp" for node in own.values()) else []
