@@ -1,16 +1,17 @@
 """JAX on the chips and slices that nothing else here is tried on."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import pallas as pl
-from jax.experimental import topologies
-from jax.experimental.pallas import tpu as pltpu
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import tpusim
 from tpusim.devices.hardware.slices import find_slice
+
+jax = pytest.importorskip("jax")
+import jax.numpy as jnp  # noqa: E402
+from jax.experimental import pallas as pl  # noqa: E402
+from jax.experimental import topologies  # noqa: E402
+from jax.experimental.pallas import tpu as pltpu  # noqa: E402
+from jax.sharding import AxisType, NamedSharding, PartitionSpec  # noqa: E402
 
 SLICES = ("v4i-4", "tpu7-8", "tpu8i-16", "tpu8t-4")
 X = np.arange(128 * 128, dtype=np.float32).reshape(128, 128) % 7

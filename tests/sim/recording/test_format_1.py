@@ -1,5 +1,6 @@
 """What every later release owes to recordings of format 1. These files are never rewritten."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ FOLDER = Path(__file__).parent / "format_1"
     [
         ("deadlock", "deadlock", 2),
         ("feeds", "ok", 1),
-        ("jax_callbacks", "ok", 4),
+        pytest.param("jax_callbacks", "ok", 4, marks=pytest.mark.skipif(not find_spec("jax"), reason="it used XLA")),
         ("killed", "ok", 3),
         ("restart", "ok", 26),
         ("two_cores", "ok", 1),
@@ -31,6 +32,14 @@ def test_it_replays(name, status, launches):
     assert exact.status in (status, "diverged"), exact
     assert report.status == status or (report.status, exact.status) == ("unverified", "diverged"), report
     assert report.launches == launches
+
+
+@pytest.mark.skipif(bool(find_spec("jax")), reason="XLA would replay it")
+def test_without_jax_it_replays_every_launch_on_numpy():
+    report = tpusim.replay(FOLDER / "jax_callbacks.tpurec")
+    assert report.status in ("ok", "unverified"), report
+    assert (report.launches, report.executors) == (4, ("numpy",))
+    assert "other_executor" in {each.kind for each in report.findings}
 
 
 def test_where_bits_differ_it_cannot_vouch_for_the_values(monkeypatch):
